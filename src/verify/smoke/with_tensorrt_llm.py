@@ -14,7 +14,8 @@ from .stage import Options, command, require
 
 ENGINES = "engines"
 NEW_TOKENS = 8
-LIMITS = {"max_batch_size": 2, "max_seq_len": 128, "max_num_tokens": 256}
+# The LLM class of 0.18 takes no lengths. Without them, the model's own applies.
+LIMITS = {"max_batch_size": 2, "max_num_tokens": 256}
 # By default the KV cache takes nine tenths of the GPU's memory.
 CACHED_TOKENS = 2048
 
@@ -49,6 +50,7 @@ def build(options: Options) -> str:
         "checkpoint_dir": tiny.QUANTIZED,
         "output_dir": ENGINES,
         "max_input_len": 64,
+        "max_seq_len": 128,
         **LIMITS,
     }
     if options.precision == "fp8":

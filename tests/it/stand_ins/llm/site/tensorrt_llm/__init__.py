@@ -1,4 +1,7 @@
-"""Stands in for TensorRT-LLM, with upstream's signatures. Its tokens are the original model's."""
+"""Stands in for TensorRT-LLM. Its tokens are the original model's.
+
+It takes only arguments that both 0.18 and 1.2 take.
+"""
 
 import os
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ def continued(prompt, count):
     ] * count
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SamplingParams:
     max_tokens: int = 32
     top_k: int = 0
@@ -37,7 +40,6 @@ class LLM:
         *,
         kv_cache_config,
         max_batch_size,
-        max_seq_len,
         max_num_tokens,
     ):
         assert (

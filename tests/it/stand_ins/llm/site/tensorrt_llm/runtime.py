@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from . import continued
+from . import continued, mpi_rank
 
 
 class ModelRunnerCpp:
@@ -24,6 +24,7 @@ class ModelRunnerCpp:
             "pretrained_config"
         ]["mapping"]
         assert mapping["world_size"] == int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1"))
+        assert rank == mpi_rank()
         assert Path(engine_dir, f"rank{rank}.engine").exists()
         return cls()
 
@@ -38,6 +39,9 @@ class ModelRunnerCpp:
         output_sequence_lengths=False,
     ):
         assert return_dict and output_sequence_lengths
+        # Only the first rank gets results.
+        if mpi_rank() != 0:
+            return []
         rows = [
             prompt.tolist() + continued(prompt, max_new_tokens)
             for prompt in batch_input_ids
