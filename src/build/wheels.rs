@@ -43,7 +43,7 @@ impl Batch {
 
     /// Adds a layer for each group. Reading those into the tree takes time, so it is done only if `is_built_on`.
     pub fn install(&self, machine: &Machine, stage: &mut Stage, groups: &[Vec<&Pin>], is_built_on: bool) -> Result<()> {
-        let Settled { deleted, layouts } = &self.settled;
+        let Settled { deleted, layouts, .. } = &self.settled;
         let mut groups: Vec<_> = groups.iter().enumerate().collect();
         // The largest first, so that no worker is left with one at the end.
         groups.sort_by_key(|(_, pins)| Reverse(pins.iter().map(|pin| pin.size).sum::<u64>()));

@@ -1,6 +1,7 @@
 //! Python packages: what an image has, what indexes offer, and how wheels become layers.
 
 mod bytecode;
+mod clashes;
 pub mod index;
 mod install;
 mod inventory;

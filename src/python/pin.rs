@@ -35,6 +35,9 @@ pub struct Plan {
     pub kept: BTreeMap<PackageName, Version>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub removed: BTreeMap<PackageName, Version>,
+    /// The winner of each path that several packages fill by accident.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stray: BTreeMap<String, PackageName>,
     #[serde(default, rename = "package", skip_serializing_if = "is_default")]
     pub packages: Vec<Pin>,
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail};
-use pep440_rs::{Version, VersionSpecifiers};
+use pep440_rs::{Operator, Version, VersionSpecifiers};
 use pep508_rs::{ExtraName, MarkerEnvironment, MarkerTree, PackageName, VersionOrUrl};
 use serde::Serialize;
 
@@ -112,6 +112,12 @@ pub struct Requirement {
 }
 
 impl Requirement {
+    /// As `>=2.0rc1` does. `!=2.0rc1` and `<2.0a0` name one only to keep it out.
+    pub fn names_prerelease(&self) -> bool {
+        let keeps_out = [Operator::NotEqual, Operator::LessThan];
+        self.versions.iter().any(|bound| bound.any_prerelease() && !keeps_out.contains(bound.operator()))
+    }
+
     /// From a package's metadata, where old packages have forms that are invalid today.
     pub fn declared(text: &str) -> Option<Self> {
         let (wanted, marker) = split_marker(text);

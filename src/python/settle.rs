@@ -5,17 +5,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use super::clashes::{Claim, Rules};
 use super::{Distribution, Inventory, Layout, PackageName, Plan, Wheel};
 use crate::image::Image;
 use crate::layer::{Shape, Tree};
 use crate::machine::Machine;
-use crate::util::{Problem, parallel, text};
+use crate::util::{Problem, parallel};
 
 pub struct Settled {
     /// The base's files and folders to delete.
     pub deleted: Vec<PathBuf>,
     /// One for each of the plan's wheels.
     pub layouts: Vec<Layout>,
+    /// The winners of the stray files that the plan does not have.
+    pub stray: BTreeMap<String, PackageName>,
 }
 
 /// `tree` is that of `image`, and loses what is deleted.
@@ -45,23 +48,35 @@ pub fn settle(machine: &Machine, image: &Image, tree: &mut Tree, plan: &Plan) ->
             });
         }
     }
-    for (path, loser) in losers(&claims, &plan.prefer)? {
+    let known = |contents: Vec<Content>| {
+        let claim = |content: Content| Some(Claim { package: content.package?, is_installed: content.is_installed });
+        contents.into_iter().filter_map(claim).collect()
+    };
+    let clashes =
+        claims.into_iter().filter(|(_, contents)| differ(contents)).map(|(path, contents)| (path, known(contents)));
+    let folders = [&plan.python.purelib, &plan.python.platlib, &plan.python.data].map(|folder| tree.resolve(folder));
+    let folders = folders.into_iter().collect::<Result<Vec<_>>>()?;
+    let outcome =
+        Rules { folders: &folders, prefer: &plan.prefer, recorded: &plan.stray }.decide(&clashes.collect())?;
+    outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for (path, loser) in outcome.losers {
         if let Some(layout) = layouts.iter_mut().find(|layout| layout.name == loser) {
             layout.files.remove(&path);
             layout.yielded.push(path);
         }
     }
-    Ok(Settled { deleted, layouts })
+    Ok(Settled { deleted, layouts, stray: outcome.stray })
 }
 
-struct Claim {
+struct Content {
     /// `None` for a file of the base whose owner is not known yet.
     package: Option<PackageName>,
+    is_installed: bool,
     size_and_crc: (u64, u32),
 }
 
 /// The paths for which there is more than one content.
-fn claims(layouts: &[Layout], tree: &Tree) -> Result<BTreeMap<String, Vec<Claim>>> {
+fn claims(layouts: &[Layout], tree: &Tree) -> Result<BTreeMap<String, Vec<Content>>> {
     let mut by_path: BTreeMap<&str, Vec<&Layout>> = BTreeMap::new();
     for layout in layouts {
         layout.files.keys().for_each(|path| by_path.entry(path).or_default().push(layout));
@@ -77,13 +92,14 @@ fn claims(layouts: &[Layout], tree: &Tree) -> Result<BTreeMap<String, Vec<Claim>
                 Problem::failed(format!("{} has a file at /{path}, where {other} has a folder", wheels[0].name));
             bail!(problem.hint("leave one of them out"));
         }
-        let claim = |layout: &&Layout| Claim {
+        let claim = |layout: &&Layout| Content {
+            is_installed: false,
             package: Some(layout.name.clone()),
             size_and_crc: layout.files[*path].size_and_crc(),
         };
         let mut claims: Vec<_> = wheels.iter().map(claim).collect();
         if let Some(Shape::File { size, crc, .. }) = in_base {
-            claims.push(Claim { package: None, size_and_crc: (*size, *crc) });
+            claims.push(Content { package: None, is_installed: true, size_and_crc: (*size, *crc) });
         }
         if differ(&claims) {
             contested.insert((*path).to_owned(), claims);
@@ -92,28 +108,8 @@ fn claims(layouts: &[Layout], tree: &Tree) -> Result<BTreeMap<String, Vec<Claim>
     Ok(contested)
 }
 
-fn differ(claims: &[Claim]) -> bool {
+fn differ(claims: &[Content]) -> bool {
     claims.windows(2).any(|pair| pair[0].size_and_crc != pair[1].size_and_crc)
-}
-
-fn losers(claims: &BTreeMap<String, Vec<Claim>>, prefer: &[PackageName]) -> Result<Vec<(String, PackageName)>> {
-    let (mut losers, mut unsettled) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-    for (path, claims) in claims.iter().filter(|(_, claims)| differ(claims)) {
-        let names: Vec<_> = claims.iter().filter_map(|claim| claim.package.as_ref()).collect();
-        match prefer.iter().find(|name| names.contains(name)) {
-            Some(winner) => {
-                losers.extend(names.into_iter().filter(|name| *name != winner).map(|name| (path.clone(), name.clone())))
-            }
-            None => unsettled.entry(names).or_default().push(format!("/{path}")),
-        }
-    }
-    let Some(example) = unsettled.keys().next().map(|names| names[0]) else { return Ok(losers) };
-    let lines = unsettled
-        .iter()
-        .map(|(names, paths)| format!("    {}: {}", text::join(names, " and "), text::some_of(paths, 3)));
-    bail!(Problem::failed(format!("packages have different bytes at the same path:\n{}", text::join(lines, "\n"))).hint(format!(
-        "name the winner in [pip], as in `prefer = [\"{example}\"]`, or leave one out (`remove` takes one out of the base)"
-    )))
 }
 
 /// The real paths of a distribution's files, those in its folders included.

@@ -119,9 +119,11 @@ impl Locker<'_> {
         let mut used = stage.image.layers.len();
         let steps_need_python = wishes.steps.iter().any(|step| !step.wheels.is_empty() || !step.pip.is_empty());
         if !inputs.wants_nothing() || !wishes.pip.remove.is_empty() || steps_need_python {
-            let pip::Resolved { plan, recipes, step_tools } =
+            let pip::Resolved { mut plan, recipes, step_tools } =
                 pip::resolve(self, &stage, &lock, previous, &sources, inputs)?;
-            used += usize::from(!python::settle(machine, &stage.image, &mut stage.tree, &plan)?.deleted.is_empty());
+            let settled = python::settle(machine, &stage.image, &mut stage.tree, &plan)?;
+            used += usize::from(!settled.deleted.is_empty());
+            plan.stray = settled.stray;
             (lock.pip, lock.recipes) = (Some(plan), recipes);
             lock.steps.iter_mut().zip(step_tools).for_each(|(step, tools)| step.pip = tools);
         }

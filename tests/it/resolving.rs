@@ -84,3 +84,42 @@ fn an_index_page_cannot_read_the_environment() {
     // me:${SECRET}
     assert_eq!(server.requests().last().unwrap().header("authorization"), "Basic bWU6JHtTRUNSRVR9");
 }
+
+#[test]
+fn a_pre_release_is_locked_only_where_something_names_one() {
+    let project = Project::new();
+    for version in ["1.3.0", "1.4.1"] {
+        Wheel::new("mpmath", version).save(&project);
+    }
+    Wheel::new("sympy", "1.14.0").requires("mpmath<1.4").save(&project);
+    Wheel::new("sympy", "1.15.0rc3").requires("mpmath").save(&project);
+    Wheel::new("eager", "1").requires("sympy>=1.15.0rc1").save(&project);
+    Wheel::new("beta", "0.5b0").save(&project);
+    for (packages, code, said) in [
+        ("'mpmath>=1.3.0', 'sympy>=1.13.3'", 0, &["+ pip sympy 1.14.0", "+ pip mpmath 1.3.0"][..]),
+        ("'mpmath>=1.4', 'sympy'", 1, &["sympy 1.15.0rc3 is a pre-release, and no", "\"sympy>=1.15.0rc3\""]),
+        ("'sympy>=1.15.0rc3'", 0, &["taken because manifest asks for sympy>=1.15.0rc3"]),
+        ("'eager'", 0, &["sympy 1.15.0rc3 is a pre-release, taken because eager asks"]),
+        ("'beta'", 0, &["beta 0.5b0 is a pre-release, taken because it has no final release"]),
+    ] {
+        project.pip(&DEBIAN.folder, &format!("packages = [{packages}]"));
+        project.shell("rm -f app.lock; $MLIMG lock app.toml").exits(code).says(said);
+    }
+}
+
+#[test]
+fn stray_files_are_settled_in_the_lock() {
+    let project = Project::new();
+    for name in ["a", "b"] {
+        Wheel::new(name, "1")
+            .file("build_backend.py", format!("# {name}"))
+            .file("tests/__init__.py", name)
+            .save(&project);
+    }
+    project.pip(&DEBIAN.folder, "packages = ['b', 'a']");
+    project.mlimg("lock app.toml").exits(0).says(&["warning: a and b each ship a stray", "build_backend.py"]);
+    let line = format!("\"/{}/build_backend.py\" = ", DEBIAN.site);
+    project.write("app.lock", project.read("app.lock").replace(&format!("{line}\"a\""), &format!("{line}\"b\"")));
+    assert!(!project.mlimg("build app.lock --verify").exits(0).stderr.contains("stray"));
+    assert_eq!(project.inside(&format!("cd /{}; cat build_backend.py tests/__init__.py", DEBIAN.site)), "# ba");
+}

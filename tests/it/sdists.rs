@@ -2,7 +2,7 @@
 
 use crate::need;
 use crate::support::git::{commit, serve};
-use crate::support::images::DEBIAN;
+use crate::support::images::{DEBIAN, Files, Layout};
 use crate::support::wheels::{Wheel, sdist};
 use crate::support::{Project, contains};
 
@@ -75,4 +75,24 @@ fn a_git_requirement_is_pinned_and_built_under_the_name_and_version_that_it_has(
 
     project.write("requirements.txt", format!("other @ {address}"));
     project.mlimg("lock app.toml").exits(2).says(&["is the package real-name, not other"]);
+}
+
+#[test]
+fn protect_does_not_bind_build_tools_but_the_bases_own_build_does() {
+    let project = Project::new();
+    let base = Files::new().installed(Wheel::new("tool", "70")).installed(Wheel::new("torch", "2+nv"));
+    let base = Layout::debian(&project).layer(base).save();
+    [("tool", "68"), ("torch", "1")].iter().for_each(|(name, version)| Wheel::new(name, version).save(&project));
+    let setup = "import setuptools, tool\nopen('mpi.py', 'w').write(f'TOOL = {tool.VERSION}')\n\
+        setuptools.setup(name='mpi', version='1', py_modules=['mpi'])";
+    sdist(&project, "wheels", "mpi-1", &[("setup.py", setup)]);
+    let manifest = |requires: &str| {
+        project
+            .pip(&base, &format!("packages = ['mpi']\nprotect = ['tool']\n[pip.build.mpi]\nrequires = ['{requires}']"));
+    };
+    manifest("tool<69");
+    project.mlimg("build app.toml").ok();
+    assert_eq!(project.inside("python3 -c 'import mpi, tool; print(mpi.TOOL, tool.VERSION)'"), "68 70");
+    manifest("torch<2");
+    project.mlimg("lock app.toml").exits(1).says(&["torch 2+nv is the base's own build"]);
 }

@@ -10,6 +10,7 @@ use crate::python::{Distribution, Inventory, Metadata, PackageName, Pin, Require
 use crate::stage::Stage;
 use crate::store::Store;
 
+#[derive(Clone)]
 pub struct BasePackages<'a> {
     wishes: &'a Pip,
     inventory: &'a Inventory,
@@ -17,6 +18,7 @@ pub struct BasePackages<'a> {
     pub removed: BTreeMap<PackageName, &'a Distribution>,
     /// What was unmet before mlimg did anything.
     already_unmet: BTreeSet<String>,
+    obeys_protect: bool,
 }
 
 fn is_in(globs: &BTreeSet<PythonGlob>, name: &PackageName) -> bool {
@@ -26,7 +28,14 @@ fn is_in(globs: &BTreeSet<PythonGlob>, name: &PackageName) -> bool {
 impl<'a> BasePackages<'a> {
     pub fn new(wishes: &'a Pip, inventory: &'a Inventory) -> Self {
         let (removed, staying) = inventory.visible().into_iter().partition(|(name, _)| is_in(&wishes.remove, name));
-        Self { wishes, inventory, staying, removed, already_unmet: inventory.unmet().iter().map(Unmet::key).collect() }
+        let already_unmet = inventory.unmet().iter().map(Unmet::key).collect();
+        Self { wishes, inventory, staying, removed, already_unmet, obeys_protect: true }
+    }
+
+    /// Tools only hide the base's packages for one build, so `protect` does not bind them. The base's own builds
+    /// still do, as an extension that is compiled against another torch would not load.
+    pub fn for_tools(&self) -> Self {
+        Self { obeys_protect: false, ..self.clone() }
     }
 
     pub fn version(&self, name: &PackageName) -> Option<Version> {
@@ -39,7 +48,8 @@ impl<'a> BasePackages<'a> {
 
     /// A local version, such as `+nv25.1`, marks a build that no index has.
     pub fn is_protected(&self, name: &PackageName) -> bool {
-        let is_special = |version: Version| version.is_local() || is_in(&self.wishes.protect, name);
+        let is_special =
+            |version: Version| version.is_local() || (self.obeys_protect && is_in(&self.wishes.protect, name));
         self.version(name).is_some_and(is_special) && !is_in(&self.wishes.replace, name)
     }
 

@@ -44,11 +44,13 @@ pub enum Knowledge {
     Failed(Problem),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Project {
     pub versions: BTreeMap<Version, Candidate>,
     /// Why files were passed over, and how many.
     pub passed_over: BTreeMap<String, usize>,
+    /// The newest of the pre-releases that were taken out of `versions`, as nothing named one.
+    pub hidden_prerelease: Option<Version>,
 }
 
 pub struct Catalog<'a> {
@@ -119,7 +121,7 @@ impl Catalog<'_> {
         Ok(Reply::bytes("application/vnd.pypi.simple.v1+json", serde_json::to_vec(&page)?))
     }
 
-    fn was_locked(&self, offer: &Offer) -> bool {
+    pub fn was_locked(&self, offer: &Offer) -> bool {
         offer.sha256.is_some_and(|digest| self.earlier.contains(&digest))
     }
 
@@ -130,6 +132,17 @@ impl Catalog<'_> {
         let project = Arc::new(self.gather(name).with_context(|| format!("cannot look up {name}"))?);
         held(&self.projects).insert(name.clone(), project.clone());
         Ok(project)
+    }
+
+    /// Takes the pre-releases of `name` off the index, but for the base's.
+    pub fn hide_prereleases(&self, name: &PackageName) -> Result<()> {
+        let mut project = Project::clone(&*self.project(name)?);
+        let is_hidden = |version: &Version, candidate: &mut Candidate| {
+            version.any_prerelease() && matches!(candidate, Candidate::File(_))
+        };
+        project.hidden_prerelease = project.versions.extract_if(.., is_hidden).last().map(|(version, _)| version);
+        held(&self.projects).insert(name.clone(), Arc::new(project));
+        Ok(())
     }
 
     pub fn candidate(&self, name: &PackageName, version: &Version) -> Result<Candidate> {

@@ -21,6 +21,9 @@ pub fn conflict(catalog: &Catalog, account: &str) -> Problem {
                 "choose versions that accept the base's {name}. In [pip], `override = [\"{name}\"]` keeps it whatever \
                  they declare, and `replace = [\"{name}\"]` gives it up"
             );
+        } else if let Some(version) = &project.hidden_prerelease {
+            message += &format!("\n{name} {version} is a pre-release, and no requirement names one.");
+            hint = format!("to take it, add \"{name}>={version}\" to `packages` in [pip]; or loosen a requirement");
         } else if project.versions.is_empty() && project.passed_over.is_empty() {
             message += &format!("\nNo index has {name}.");
             hint = format!("check the name, or add the index that has {name} as a [[pip.extra-index]]");

@@ -3,6 +3,7 @@
 mod base;
 mod catalog;
 mod explain;
+mod prereleases;
 mod solution;
 mod solver;
 mod tools;
@@ -17,16 +18,14 @@ use crate::manifest::PipInputs;
 use crate::python::index::{Indexes, Offer, Shelf};
 use crate::python::requirements_file::Line;
 use crate::python::uv::Question;
-use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet, Version};
+use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet};
 use crate::source::Sources;
 use crate::stage::{Stage, require_runnable};
 use crate::util::{Problem, files, text};
 use base::BasePackages;
 use catalog::{Candidate, Catalog};
-use solution::reasons;
+use solution::{Versions, reasons};
 use solver::Solver;
-
-type Versions = BTreeMap<PackageName, Version>;
 
 pub struct Resolved {
     pub plan: Plan,
@@ -161,11 +160,11 @@ impl<'a> Context<'a> {
                 preferred.remove(&pin.name);
             }
             let (solver, solution) = solve(catalog, early.clone(), preferred)?;
-            (catalog, for_steps) = (solver.catalog, Some(solver::versions(&solution)));
+            (catalog, for_steps) = (solver.catalog, Some(solution::versions(&solution)));
         }
         let preferred = self.earlier_versions().into_iter().chain(for_steps.clone().unwrap_or_default()).collect();
         let (solver, solution) = solve(catalog, roots, preferred)?;
-        let chosen = solver::versions(&solution);
+        let chosen = solution::versions(&solution);
         if let Some((name, _)) = for_steps.iter().flatten().find(|(name, version)| chosen.get(*name) != Some(*version))
         {
             tracing::warn!(
@@ -174,11 +173,14 @@ impl<'a> Context<'a> {
             for_steps = None;
         }
         solution::warn_of_unknown_extras(&solution, &solver.roots);
+        for prerelease in prereleases::chosen(&solver.catalog, &solution, &solver.roots)? {
+            prerelease.permission.iter().for_each(|permission| tracing::info!("{permission}"));
+        }
 
         let (all, of_early) =
             (reasons(&solution, &solver.roots, &inventory.markers), reasons(&solution, &early, &inventory.markers));
         let (mut packages, mut undated) = (Vec::new(), Vec::new());
-        for (_, offer) in solver::files(&solution) {
+        for (_, offer) in solution::files(&solution) {
             let name = &offer.parsed.name;
             packages.push(Pin {
                 replaces: base.staying.get(name).or(base.removed.get(name)).map(|installed| installed.version()),
@@ -204,7 +206,7 @@ impl<'a> Context<'a> {
         base::warn_of_pip_constraints(self.locker.machine.store, self.stage, &packages)?;
 
         let mut recipes = Vec::new();
-        for ((_, offer), pin) in solver::files(&solution).zip(&packages).filter(|(_, pin)| !pin.is_wheel()) {
+        for ((_, offer), pin) in solution::files(&solution).zip(&packages).filter(|(_, pin)| !pin.is_wheel()) {
             // What is below the steps must not depend on what is above them.
             let seen = packages
                 .iter()
@@ -236,6 +238,7 @@ impl<'a> Context<'a> {
         let plan = Plan {
             bytecode: sections.pip.bytecode.unwrap_or(true),
             prefer: sections.pip.prefer.clone(),
+            stray: BTreeMap::new(),
             tolerated: tolerated.into_iter().collect(),
             overridden: overridden.into_iter().collect(),
             undated,

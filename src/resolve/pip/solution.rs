@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use pep508_rs::MarkerEnvironment;
 
 use super::catalog::Candidate;
+use crate::python::index::Offer;
 use crate::python::requirements_file::Line;
 use crate::python::{Metadata, PackageName, Requirement, Version};
 
@@ -14,7 +15,20 @@ pub struct Chosen {
     pub metadata: Metadata,
 }
 
+pub type Versions = BTreeMap<PackageName, Version>;
 pub type Solution = BTreeMap<PackageName, Chosen>;
+
+/// The packages that do not come from the base.
+pub fn files(solution: &Solution) -> impl Iterator<Item = (&Chosen, &Offer)> {
+    solution.values().filter_map(|chosen| {
+        if let Candidate::File(offer) = &chosen.candidate { Some((chosen, &**offer)) } else { None }
+    })
+}
+
+/// Of those that do not come from the base.
+pub fn versions(solution: &Solution) -> Versions {
+    files(solution).map(|(chosen, offer)| (offer.parsed.name.clone(), chosen.version.clone())).collect()
+}
 
 pub struct Reason {
     /// The shortest way from the user's own line, such as `manifest -> a 1.0 -> b>=2`.
@@ -22,6 +36,8 @@ pub struct Reason {
     pub required_by: BTreeSet<String>,
     /// A file that a package's metadata names in place of a version.
     pub wants_link: Option<String>,
+    /// A requirement that names a pre-release of it, and whose that is.
+    pub names_prerelease: Option<String>,
 }
 
 /// Why each package that `roots` lead to is in the solution.
@@ -36,9 +52,13 @@ pub fn reasons(solution: &Solution, roots: &[&Line], markers: &MarkerEnvironment
             chain: format!("{way} -> {}", requirement.bare()),
             required_by: BTreeSet::new(),
             wants_link: None,
+            names_prerelease: None,
         };
         let reason = reasons.entry(name.clone()).or_insert_with(new);
         reason.wants_link = requirement.declared_link.clone().or(reason.wants_link.take());
+        if requirement.names_prerelease() {
+            reason.names_prerelease.get_or_insert_with(|| format!("{by} asks for {}", requirement.bare()));
+        }
         if by != name.as_ref() {
             reason.required_by.insert(by);
         }

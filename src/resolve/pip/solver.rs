@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 
 use super::catalog::{Candidate, Catalog, Knowledge};
-use super::explain;
-use super::solution::{Chosen, Solution, reasons};
+use super::solution::{Chosen, Solution, files, reasons, versions};
+use super::{explain, prereleases};
 use crate::http::loopback;
 use crate::python::index::Offer;
 use crate::python::requirements_file::Line;
@@ -63,7 +63,7 @@ impl Solver<'_> {
                     Chosen { candidate: self.catalog.candidate(&name, &version)?, version, metadata },
                 );
             }
-            if self.learn(&solution)? {
+            if self.learn(&solution)? || self.hide_unasked_prereleases(&solution)? {
                 continue;
             }
             // Another choice may leave the base whole, so its needs become constraints.
@@ -98,6 +98,14 @@ impl Solver<'_> {
         let built =
             self.catalog.provided.iter().map(|stated| (stated.name.clone(), (stated.version.clone(), &unknown)));
         python::unmet(&staying.chain(added).chain(built).collect(), &self.catalog.inventory.markers)
+    }
+
+    /// Returns whether there were any.
+    fn hide_unasked_prereleases(&self, solution: &Solution) -> Result<bool> {
+        let mut unasked = prereleases::chosen(&self.catalog, solution, &self.roots)?;
+        unasked.retain(|prerelease| prerelease.permission.is_none());
+        unasked.iter().try_for_each(|prerelease| self.catalog.hide_prereleases(prerelease.name))?;
+        Ok(!unasked.is_empty())
     }
 
     fn newly_broken(&self, solution: &Solution) -> Vec<Unmet> {
@@ -186,16 +194,4 @@ impl Solver<'_> {
         }
         Ok(fetched.values().all(|(_, agrees)| *agrees))
     }
-}
-
-/// The packages that do not come from the base.
-pub fn files(solution: &Solution) -> impl Iterator<Item = (&Chosen, &Offer)> {
-    solution.values().filter_map(|chosen| {
-        if let Candidate::File(offer) = &chosen.candidate { Some((chosen, &**offer)) } else { None }
-    })
-}
-
-/// Of those that do not come from the base.
-pub fn versions(solution: &Solution) -> super::Versions {
-    files(solution).map(|(chosen, offer)| (offer.parsed.name.clone(), chosen.version.clone())).collect()
 }

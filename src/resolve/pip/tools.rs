@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail};
 
+use super::Context;
 use super::catalog::Catalog;
-use super::solver::{self, Solver};
-use super::{Context, Versions};
+use super::solution::{self, Versions};
+use super::solver::Solver;
 use crate::lockfile::Recipe;
 use crate::manifest::{Provided, Step};
 use crate::python::index::{Offer, Shelf};
@@ -203,6 +204,7 @@ impl Context<'_> {
             request.earlier.iter().filter(|pin| !self.locker.upgrade.frees(pin.name.as_ref())).collect();
         let catalog = Catalog {
             inputs: &inputs,
+            base: &self.base.for_tools(),
             overrides: overrides.iter().collect(),
             lines: wanted.iter().chain(&constraints).chain(request.named).collect(),
             earlier: earlier.iter().map(|pin| pin.sha256).collect(),
@@ -219,7 +221,7 @@ impl Context<'_> {
         let solver = Solver { context: self, catalog, roots: wanted.iter().collect(), question, depth };
         let solution = solver.solve().with_context(|| format!("cannot choose the tools of {}", request.user))?;
         let (mut pins, mut recipes) = (Vec::new(), Vec::new());
-        for (_, offer) in solver::files(&solution) {
+        for (_, offer) in solution::files(&solution) {
             pins.push(self.pin(offer)?);
             if !offer.parsed.is_wheel() {
                 recipes.extend(self.recipes(offer, image, depth)?);
