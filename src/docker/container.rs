@@ -24,7 +24,7 @@ pub struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    /// With the limits, shared memory and tmpfs of `job`. `gpus` has their IDs, or `None` for all.
+    /// With the variables, limits, shared memory and tmpfs of `job`. `gpus` has their IDs, or `None` for all.
     pub fn start(engine: &'a Engine, image: &str, job: &Job, gpus: Option<Option<&[String]>>) -> Result<Self> {
         let mut job = job.clone();
         loop {
@@ -70,6 +70,7 @@ impl<'a> Container<'a> {
         };
         let settings = ContainerCreateBody {
             image: Some(image.into()),
+            env: Some(job.environment.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             entrypoint: Some(vec!["/bin/sh".into()]),
             cmd: Some(vec!["-c".into(), "read -r line".into()]),
             // Docker gives it no address without a network, and MPI and NCCL look it up.

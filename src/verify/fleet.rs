@@ -52,9 +52,11 @@ impl Request {
                 }
                 pod => pod.and_then(|pod| {
                     node = Some(pod.node.clone());
-                    let mut verifier = self.verifier(machine, Runtime::Kubernetes(pod), lock.as_ref(), None);
-                    verifier.starts_in_bash = image.environment().contains_key("BASH_ENV");
-                    verifier.verify(&name, Some(digest), "kubernetes")
+                    self.verifier(machine, Runtime::Kubernetes(pod), lock.as_ref(), None, Some(image)).verify(
+                        &name,
+                        Some(digest),
+                        "kubernetes",
+                    )
                 }),
             };
             let mut report = outcome.unwrap_or_else(|error| unchecked(&name, digest, &error));

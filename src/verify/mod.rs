@@ -1,5 +1,6 @@
 //! `verify`: checks an image against its own lock, as its user and with no network.
 
+mod entry_point;
 mod fleet;
 mod libraries;
 mod on_gpu;
@@ -25,6 +26,7 @@ use crate::sandbox::Output;
 use crate::stage::launch::Launch;
 use crate::store::Digest;
 use crate::util::{Finding, Status, text};
+use entry_point::EntryPoint;
 pub use fleet::Fleet;
 pub use report::{Check, Checks, Report};
 use runtime::{Runtime, With};
@@ -55,7 +57,7 @@ impl Request {
         let gpus = self.gpus.as_ref().map(|selection| Access::find(&machine.settings, selection)).transpose()?;
         let launch = Launch::of(machine, subject.image)?;
         let runtime = Runtime::sandbox(machine, subject.image, &launch.job, gpus)?;
-        self.verifier(machine, runtime, launch.lock.as_ref(), Some(&launch)).verify(
+        self.verifier(machine, runtime, launch.lock.as_ref(), Some(&launch), Some(subject.image)).verify(
             subject.name,
             Some(subject.digest),
             "sandbox",
@@ -68,14 +70,16 @@ impl Request {
         let gpus = self.gpus.as_ref().map(Selection::outside);
         let present = engine.find(machine.store, &subject.digest)?;
         let id = present.clone().map_or_else(|| engine.load(machine.store, &subject.digest, None), Ok)?;
-        let report =
-            Container::start(&engine, &id, &launch.job, gpus.as_ref().map(Selection::devices)).and_then(|container| {
-                self.verifier(machine, Runtime::Docker(container), launch.lock.as_ref(), Some(&launch)).verify(
-                    subject.name,
-                    Some(subject.digest),
-                    "docker",
-                )
-            });
+        let report = Container::start(
+            &engine,
+            &id,
+            &runtime::without_network(&launch.job),
+            gpus.as_ref().map(Selection::devices),
+        )
+        .and_then(|container| {
+            self.verifier(machine, Runtime::Docker(container), launch.lock.as_ref(), Some(&launch), Some(subject.image))
+                .verify(subject.name, Some(subject.digest), "docker")
+        });
         if present.is_none() {
             engine.remove(&id);
         }
@@ -84,7 +88,7 @@ impl Request {
 
     pub fn here(&self, machine: &Machine, lock: Option<&Lock>, digest: Option<Digest>) -> Result<Report> {
         let runtime = Runtime::Here { gpus: self.gpus.as_ref(), scratch: machine.store.temporary_folder()? };
-        self.verifier(machine, runtime, lock, None).verify("this environment", digest, "here")
+        self.verifier(machine, runtime, lock, None, None).verify("this environment", digest, "here")
     }
 
     fn verifier<'a>(
@@ -93,11 +97,21 @@ impl Request {
         runtime: Runtime<'a>,
         lock: Option<&'a Lock>,
         launch: Option<&'a Launch>,
+        image: Option<&'a Image>,
     ) -> Verifier<'a> {
         let wishes = self.wishes(lock);
         let (timeout, uses_gpus) = (self.timeout(&wishes), self.gpus.is_some());
-        let starts_in_bash = launch.is_some_and(|launch| launch.job.environment.contains_key("BASH_ENV"));
-        Verifier { machine, runtime, lock, launch, wishes, timeout, uses_gpus, starts_in_bash }
+        Verifier {
+            machine,
+            runtime,
+            lock,
+            launch,
+            image,
+            wishes,
+            timeout,
+            uses_gpus,
+            entry_point: EntryPoint::default(),
+        }
     }
 
     fn wishes(&self, lock: Option<&Lock>) -> Verify {
@@ -122,16 +136,29 @@ struct Verifier<'a> {
     runtime: Runtime<'a>,
     lock: Option<&'a Lock>,
     launch: Option<&'a Launch>,
+    /// `None` from inside it, where its start-up has already happened.
+    image: Option<&'a Image>,
     wishes: Verify,
     timeout: Duration,
     uses_gpus: bool,
-    /// NGC images choose between the host's libcuda and their own when bash starts.
-    starts_in_bash: bool,
+    entry_point: EntryPoint,
 }
 
 impl Verifier<'_> {
-    fn verify(&self, name: &str, digest: Option<Digest>, runtime: &'static str) -> Result<Report> {
-        let look = |on_gpu| Smoke::install(self, on_gpu).and_then(|smoke| Ok((smoke.facts()?, smoke)));
+    fn verify(mut self, name: &str, digest: Option<Digest>, runtime: &'static str) -> Result<Report> {
+        let mut checks = Checks::default();
+        if let Some(words) =
+            self.image.map(|image| image.setting::<Vec<String>>("Entrypoint")).filter(|words| !words.is_empty())
+        {
+            checks.add("entry point", || {
+                let run =
+                    |command: &[String], patience| self.runtime.run(self.machine, command, With::Nothing, patience);
+                let (entry_point, finding) = EntryPoint::try_out(&words, run)?;
+                self.entry_point = entry_point;
+                Ok(finding)
+            })?;
+        }
+        let look = |on_gpu| Smoke::install(&self, on_gpu).and_then(|smoke| Ok((smoke.facts()?, smoke)));
         // First, so that a machine with no GPU says so at once.
         let gpu = self.uses_gpus.then(|| look(true));
         let hardware = gpu
@@ -142,7 +169,6 @@ impl Verifier<'_> {
             .transpose()?
             .unwrap_or_default();
 
-        let mut checks = Checks::default();
         self.plain(&mut checks)?;
         let targets = self.wishes.gpu.as_ref().map(|gpu| &gpu.architectures).filter(|targets| !targets.is_empty());
         match (targets.is_some() || self.wishes.quantization.is_some()).then(|| look(false)) {
@@ -199,14 +225,12 @@ impl Verifier<'_> {
     }
 
     fn run_with(&self, with: With, command: impl IntoIterator<Item = impl Into<String>>) -> Result<Output> {
-        let needs_bash = with == With::ScratchAndGpus && self.starts_in_bash;
+        // NGC images choose between the host's libcuda and their own when bash starts.
+        let needs_bash = with == With::ScratchAndGpus
+            && self.image.is_some_and(|image| image.environment().contains_key("BASH_ENV"));
         let bash = ["/bin/bash", "-c", r#"exec "$@""#, "bash"].into_iter().filter(|_| needs_bash).map(str::to_owned);
-        self.runtime.run(
-            self.machine,
-            &bash.chain(command.into_iter().map(Into::into)).collect::<Vec<_>>(),
-            with,
-            self.timeout,
-        )
+        let command: Vec<_> = bash.chain(command.into_iter().map(Into::into)).collect();
+        self.entry_point.run(&command, |command| self.runtime.run(self.machine, command, with, self.timeout))
     }
 
     fn python(&self) -> &str {

@@ -48,7 +48,7 @@ impl<'a> Runtime<'a> {
         machine.sandbox.unpack(&image.layers)?;
         let scratch = machine.store.temporary_folder()?;
         fs_err::set_permissions(scratch.path(), Permissions::from_mode(0o777))?;
-        Ok(Self::Sandbox { image, job: Box::new(job.clone()), gpus, scratch })
+        Ok(Self::Sandbox { image, job: Box::new(without_network(job)), gpus, scratch })
     }
 
     /// A folder that lasts from one command to the next. It may not exist yet.
@@ -91,6 +91,18 @@ impl<'a> Runtime<'a> {
         let kubectls = format!("command terminated with exit code {}\n", code.unwrap_or(0));
         Ok(Output { code, stdout, stderr: stderr.strip_suffix(&kubectls).unwrap_or(&stderr).to_owned() })
     }
+}
+
+/// `job` for a place with only a loopback device. Open MPI leaves that out by default, so that spawning a worker
+/// fails and mpi4py's pool then waits for ever.
+pub fn without_network(job: &Job) -> Job {
+    let mut job = job.clone();
+    for part in ["btl", "oob"] {
+        job.environment.insert(format!("OMPI_MCA_{part}_tcp_if_include"), "lo".into());
+        // It refuses to have both lists.
+        job.environment.entry(format!("OMPI_MCA_{part}_tcp_if_exclude")).and_modify(String::clear);
+    }
+    job
 }
 
 fn run_here(command: &mut Command, [stdout, stderr]: [&NamedTempFile; 2], timeout: Duration) -> Result<Option<u8>> {

@@ -75,3 +75,35 @@ fn missing_libraries_fail_unless_they_are_the_drivers_or_optional() {
         .exits(1)
         .says(&["FAILED   shared libraries", "cv2.abi3.so needs libGL.so.1"]);
 }
+
+#[test]
+fn checks_go_through_an_entry_point_that_starts_its_arguments() {
+    need!("docker");
+    let project = Project::new();
+    Wheel::new("a", "1").save(&project);
+    let with = |entry_point: &str, script: &str, command: &str| {
+        project.write("start", format!("#!/bin/bash\n{script}"));
+        let rest = format!(
+            "packages = ['a']\n[image]\nentrypoint = {entry_point}\n[[copy]]\nfrom = 'start'\nto = '/opt/'\nmode = '755'\n\
+             [user]\nname = 'dev'\n[verify]\ncommands = ['{command}']"
+        );
+        project.pip(&DEBIAN.folder, &rest);
+        project.mlimg("build app.toml --verify").exits(0)
+    };
+    let banner = "echo '== PyTorch =='; echo 'no driver' >&2; export READY=yes; exec \"$@\"";
+    with("['/opt/start']", banner, "echo ready: $READY").says(&["start through `/opt/start`", "ready: yes"]);
+    project.mlimg("verify --runtime docker").exits(0).says(&["ready: yes"]);
+    with("['env', 'READY=too']", "", "echo ready: $READY").says(&["ready: too"]);
+    with("['/opt/start']", "sleep 1000", "true").says(&["not run  entry point", "is a program of its own"]);
+    with("['/opt/start']", ": ${TOKEN:?}; exec \"$@\"", "true").says(&["not run  entry point", "TOKEN: parameter"]);
+}
+
+#[test]
+fn open_mpi_spawns_workers_with_no_network() {
+    let project = Project::new();
+    project.write("spawn.py", "from mpi4py.futures import MPIPoolExecutor\nif __name__ == '__main__':\n    with MPIPoolExecutor(1) as pool:\n        print('sum', pool.submit(sum, [1, 2]).result())");
+    let rest = "[image.env]\nOMPI_MCA_rmaps_base_oversubscribe = '1'\nOMPI_MCA_btl_tcp_if_exclude = 'lo'\n[apt]\npackages = ['python3-mpi4py']\n\
+        [[copy]]\nfrom = 'spawn.py'\nto = '/opt/'\n[user]\nname = 'dev'\n[verify]\ncommands = ['python3 /opt/spawn.py']\ntimeout = 120";
+    project.manifest(&DEBIAN.folder, rest);
+    project.mlimg("build app.toml --verify").exits(0).says(&["sum 3"]);
+}
