@@ -44,6 +44,8 @@ fn base(project: &Project, registry: &Registry) -> String {
         .installed(Wheel::new("tensorrt", "10.7.0.23"))
         .file(&format!("{}/torch/lib/libtorch_cuda.so", DEBIAN.site), kernels(project))
         .file("var/lib/dpkg/status", status + "\n\n" + NVRTC);
+    let own =
+        ["git", "make", "ps"].iter().fold(own, |own, name| own.link(&format!("usr/local/bin/{name}"), "/bin/true"));
     Layout::read(&project.path("base")).layer(ngc_traits()).layer(own).save();
     registry.push(project, "nvidia/pytorch:25.01-py3", "--digestfile digest");
     project.read("digest")
@@ -77,7 +79,7 @@ fn index(project: &Project) {
         "typeguard 4.4",
         "absl-py 2",
         "nltk 3",
-        "rouge-score 0.1.2",
+        "evaluate 0.4",
         "pybind11-stubgen 2",
         "fsspec 2024.3.1",
         "torch 2.6.0",
@@ -91,6 +93,8 @@ fn index(project: &Project) {
         Wheel::new("nvidia-modelopt", "0.23.2")
             .header("Provides-Extra: torch")
             .file("modelopt/torch/quantization.py", ""),
+        Wheel::new("rouge-score", "0.1.2").file("rouge_score/rouge_scorer.py", ""),
+        Wheel::new("transformers", "4.47.1").file("transformers/models/llama/modeling_llama.py", ""),
         Wheel::new("opencv-python", "4.11").file("cv2/__init__.py", ""),
     ];
     for wheel in wheels.into_iter().chain(others) {
@@ -100,7 +104,7 @@ fn index(project: &Project) {
         project,
         "index/mpi4py",
         "mpi4py-3.1.5",
-        &[("setup.py", &setup("mpi4py", "3.1.5", "py_modules=['mpi4py']")), ("mpi4py.py", "")],
+        &[("setup.py", &setup("mpi4py", "3.1.5", "packages=['mpi4py']")), ("mpi4py/MPI.py", "")],
     );
     project.write("index/setuptools/.keep", "");
 }
@@ -130,7 +134,7 @@ fn repositories(project: &Project) -> [String; 3] {
     let parts = "packages=['tensorrt_llm'], package_data={'': ['libs/*']}, install_requires=open('requirements.txt').read().splitlines(), \
         ext_modules=[Extension('tensorrt_llm.bindings', ['cpp/bindings.c'])]";
     write("setup.py", setup("tensorrt_llm", "0.18.0.dev2025021800", parts).as_bytes());
-    write("requirements.txt", b"numpy<2\ntensorrt~=10.8.0\ntorch>=2.6.0a0,<=2.6.0\nnvidia-modelopt[torch]~=0.23.0\nonnx>=1.12.0\nonnx_graphsurgeon>=0.5.2\nmpi4py\ncuda-python");
+    write("requirements.txt", b"numpy<2\ntensorrt~=10.8.0\ntorch>=2.6.0a0,<=2.6.0\nnvidia-modelopt[torch]~=0.23.0\nonnx>=1.12.0\nonnx_graphsurgeon>=0.5.2\nmpi4py\ncuda-python\nevaluate\ntransformers");
     write("requirements-dev.txt", b"-r requirements.txt\npytest-xdist");
     write("scripts/build_wheel.py", include_bytes!("stand_ins/build_wheel.py"));
     write("cpp/bindings.c", BINDINGS.as_bytes());
@@ -144,7 +148,7 @@ fn repositories(project: &Project) -> [String; 3] {
         TRTLLM,
         &format!("git lfs track '*.a'; submodule 3rdparty/cutlass https://github.com/NVIDIA/cutlass.git {cutlass}"),
     );
-    let needs = "py_modules=['nvmitten'], install_requires=['numpy>=1.22.0,<1.24.0', 'opencv-python']";
+    let needs = "packages=['nvmitten.system'], install_requires=['numpy>=1.22.0,<1.24.0', 'opencv-python']";
     project.write("git/NVIDIA/mitten.git/setup.py", setup("nvmitten", "0.2.0", needs));
     project.write(
         "git/mlcommons/inference.git/loadgen/setup.py",
@@ -152,8 +156,13 @@ fn repositories(project: &Project) -> [String; 3] {
     );
     [
         trtllm,
-        commit(project, "NVIDIA/mitten.git", "touch nvmitten.py"),
-        commit(project, "mlcommons/inference.git", "touch loadgen/mlperf_loadgen.py"),
+        commit(project, "NVIDIA/mitten.git", "install -D /dev/null nvmitten/system/system.py"),
+        commit(
+            project,
+            "mlcommons/inference.git",
+            "for file in loadgen/mlperf_loadgen.py loadgen/mlperf.conf tools/submission/submission_checker.py \
+             language/llama2-70b/evaluate-accuracy.py compliance/nvidia/README.md; do install -D /dev/null $file; done",
+        ),
     ]
 }
 
@@ -176,6 +185,7 @@ fn the_shipped_manifest_locks_builds_and_verifies_and_reruns_only_what_changed()
     project.write("settings.toml", settings);
     project.write("lockfiles/README", "");
     project.write(MANIFEST, shipped);
+    project.write("images/mlperf/prepare.py", include_str!("../../images/mlperf/prepare.py"));
     let change = |project: &Project, from: &str, to: &str| {
         contains(&project.read(MANIFEST), &[from]);
         project.write(MANIFEST, project.read(MANIFEST).replace(from, to));
