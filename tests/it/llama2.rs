@@ -61,7 +61,7 @@ fn apt_repository(project: &Project, manifest: &str) {
         deb(project, name, version, "", files, "");
     }
     deb(project, "libnccl2", "2.99-1", "", ":", "");
-    for name in ["libgl1", "libfaketime", "ccache", "sudo"] {
+    for name in ["libgl1", "libglib2.0-0", "libfaketime", "ccache", "sudo"] {
         deb(project, name, "1", "", &format!("mkdir -p usr/bin; touch usr/bin/{name}; chmod +x usr/bin/{name}"), "");
     }
     publish(project);

@@ -49,7 +49,7 @@ def llama2_70b(manifest, registry, options):
         False,
         "the digest of the base, and any commit that is not a clone's: the lock is given the stand-in's",
     )
-    lock = 'version = 1\nformat = 1\n[image]\nname = "llama2-70b"\nplatform = "linux/amd64"\n'
+    lock = 'version = 2\nformat = 2\n[image]\nname = "llama2-70b"\nplatform = "linux/amd64"\n'
     lock += f'[base]\nimage = "{image}"\ndigest = "{digest}"\nlayers = {layers}\n'
     for name, commit in commits.items():
         source = sources[name]
