@@ -5,9 +5,11 @@
 
 mod accounts;
 mod apt;
+mod assemble;
 mod build;
 mod cli;
 mod docker;
+mod format;
 #[cfg(test)]
 mod fuzz;
 mod gpu;
@@ -15,21 +17,24 @@ mod http;
 mod image;
 mod import;
 mod inspect;
+mod installed;
 mod kubernetes;
+mod launch;
 mod layer;
 mod lockfile;
 mod machine;
 mod manifest;
+mod plan;
 mod publish;
 mod python;
 mod registry;
 mod resolve;
 mod sandbox;
 mod source;
-mod stage;
 mod store;
 mod util;
 mod verify;
+mod workflow;
 
 /// The `mlimg` binary's entry point. It re-executes its own process, so it is not for embedding.
 #[doc(hidden)]

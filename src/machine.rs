@@ -83,7 +83,7 @@ impl<'a> Machine<'a> {
     fn built(&self, digest: &Digest) -> Option<Image> {
         let image = Image::read(self.store, digest).ok()?;
         for layer in image.layers.iter().filter(|layer| !self.store.has(&layer.blob)) {
-            self.store.promise(layer.blob, Arc::new(Copies::of_blob(self.store, &self.http, &layer.blob)?));
+            self.store.defer(layer.blob, Arc::new(Copies::of_blob(self.store, &self.http, &layer.blob)?));
         }
         Some(image)
     }

@@ -4,48 +4,23 @@ mod database;
 mod plan;
 mod write;
 
-use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::util::{AbsolutePath, is_default, serde_as_text};
+use crate::util::{AbsolutePath, checked_text, is_default};
 pub use database::Accounts;
 pub use plan::plan;
 pub use write::entries;
 
-/// A user's or a group's name.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Name(String);
-
-impl Name {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl FromStr for Name {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        // Directory services use dots and at signs.
-        let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.@".contains(c))
-            && !text.chars().all(|c| c.is_ascii_digit());
-        ensure!(is_name, "`{text}` is not an account name: use letters, digits and `_-.@`");
-        Ok(Self(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-serde_as_text!(Name);
+// Directory services use dots and at signs.
+checked_text!(Name, "an account name: use letters, digits and `_-.@`", |text| {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.@".contains(c))
+        && !text.chars().all(|c| c.is_ascii_digit())
+});
 
 /// What to do when the base already gives the UID or the name to another account.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

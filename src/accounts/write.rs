@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 
 use super::database::{HOME, ID, MEMBERS, NAME, PRIMARY_GROUP, Row, SHELL};
 use super::{Accounts, Action, User};
-use crate::layer::{EPOCH, Entry, Kind, Shape, Tree};
+use crate::format::EPOCH;
+use crate::layer::{Entry, Kind, Shape, Tree};
 use crate::store::Store;
 
 /// The account files, the home and the sudo rule, each with its content.

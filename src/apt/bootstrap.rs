@@ -17,13 +17,13 @@ use super::install::{DPKG, file_name, quote, run_dpkg};
 use super::plan::{Deb, Plan, Wanted};
 use super::solve::{Request, solve};
 use super::sources::{Source, Trust};
+use crate::format::Format;
 use crate::http::Download;
 use crate::image::Platform;
 use crate::layer::{Compression, END_OF_ARCHIVE, Entry, Kind, Layer, TarEntry, Tree, clean_path, decompress, padding};
 use crate::machine::Machine;
 use crate::store::PARALLEL_TRANSFERS;
-use crate::util::progress::Task;
-use crate::util::{Problem, parallel, text};
+use crate::util::{Problem, parallel, progress::Task, text};
 
 /// Beside the Essential set, where the release has them. The last spares a conversion to merged
 /// /usr, which would bring in Perl.
@@ -57,7 +57,7 @@ pub fn solve_bootstrap(
     Ok(Plan { order: Vec::new(), ..plan })
 }
 
-pub fn bootstrap(machine: &Machine, plan: &Plan, platform: Platform) -> Result<Layer> {
+pub fn bootstrap(machine: &Machine, format: Format, plan: &Plan, platform: Platform) -> Result<Layer> {
     machine.sandbox.require_many_ids("bootstrapping a base")?;
     fetch(machine, plan, &[], &Tree::default())?;
     let seed = seed(machine, &plan.packages, platform)?;
@@ -69,7 +69,7 @@ pub fn bootstrap(machine: &Machine, plan: &Plan, platform: Platform) -> Result<L
         let files: Vec<_> = debs.into_iter().map(file_name).collect();
         steps.push(format!("{DPKG} --force-depends --install {}", quote(&files)?));
     }
-    run_dpkg(machine, plan, &[seed], &steps, true)
+    run_dpkg(machine, format, plan, &[seed], &steps, true)
 }
 
 /// The suite's `main` packages, by way of its signed release file.

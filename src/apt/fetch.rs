@@ -72,7 +72,6 @@ impl Finder<'_> {
             Some(_) => {}
             None => failures.push("no snapshot service is known for it".into()),
         }
-        let role = role.name();
         bail!(Problem::failed(format!("the {role} archive does not have it:\n    {}", failures.join("\n    "))).hint(
             format!(
                 "run `mlimg lock MANIFEST --upgrade {}`, or set `{role}` under [archives] or [snapshots] in mlimg's settings",
@@ -82,7 +81,7 @@ impl Finder<'_> {
     }
 
     fn archives(&self, role: Role) -> Vec<WebUrl> {
-        if let Some(url) = self.machine.settings.archives.get(role.name()) {
+        if let Some(url) = self.machine.settings.archives.get(&role.to_string()) {
             return vec![url.clone()];
         }
         let mut urls = Vec::new();
@@ -95,7 +94,7 @@ impl Finder<'_> {
     }
 
     fn snapshot(&self, role: Role, time: &str) -> Option<WebUrl> {
-        if let Some(url) = self.machine.settings.snapshots.get(role.name()) {
+        if let Some(url) = self.machine.settings.snapshots.get(&role.to_string()) {
             return url.below(time).ok();
         }
         let key = match role {
@@ -111,7 +110,7 @@ impl Finder<'_> {
             return WebUrl::foreign(&template.replace("@SNAPSHOTID@", time)).ok();
         }
         // Before apt knew of snapshots, Debian's images named theirs in a comment in the sources.
-        let marker = format!("/archive/{}/", role.name());
+        let marker = format!("/archive/{role}/");
         let mut words = self.files.iter().flat_map(|files| &files.0).flat_map(|(_, text)| text.split_whitespace());
         words.find_map(|word| WebUrl::foreign(&format!("{}{marker}{time}", word.split_once(&marker)?.0)).ok())
     }

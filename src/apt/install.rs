@@ -1,17 +1,17 @@
 //! Installs locked packages with the real dpkg, offline, and makes a layer of the result.
 
 use std::collections::BTreeMap;
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
 
 use super::fetch::fetch;
 use super::plan::{Action, Deb, Plan};
 use super::status::Installed;
+use crate::format::Format;
 use crate::layer::{Layer, Tree};
 use crate::machine::Machine;
-use crate::python::COMPILER;
 use crate::sandbox::{Capture, INPUTS, Job};
-
 use crate::util::progress::Task;
 
 pub(super) const DPKG: &str = "dpkg --force-unsafe-io --force-confdef --force-confold --force-hold";
@@ -19,6 +19,7 @@ pub(super) const DPKG: &str = "dpkg --force-unsafe-io --force-confdef --force-co
 /// `installed` is what the base has, whose `layers` and `tree` these are.
 pub fn install(
     machine: &Machine,
+    format: Format,
     plan: &Plan,
     layers: &[Layer],
     tree: &Tree,
@@ -48,7 +49,7 @@ pub fn install(
         steps.push(format!("echo {} hold | dpkg --set-selections", shlex::try_quote(&deb.name)?));
     }
     let _task = Task::start(&format!("Installing {} apt packages", plan.packages.len()), None);
-    run_dpkg(machine, plan, layers, &steps, false)
+    run_dpkg(machine, format, plan, layers, &steps, false)
 }
 
 /// The name under which `run_dpkg` shows the package to dpkg.
@@ -62,6 +63,7 @@ pub(super) fn quote(words: &[String]) -> Result<String> {
 
 pub(super) fn run_dpkg(
     machine: &Machine,
+    format: Format,
     plan: &Plan,
     layers: &[Layer],
     steps: &[String],
@@ -72,8 +74,9 @@ pub(super) fn run_dpkg(
         machine.store.link(&deb.sha256, &inputs.path().join(file_name(deb)))?;
     }
     fs_err::write(inputs.path().join("steps"), steps.join("\n"))?;
-    fs_err::write(inputs.path().join("compile.py"), COMPILER)?;
-    let job = Job::new(["sh", "-c", include_str!("install.sh"), INPUTS]).with_inputs(inputs.path(), false);
-
-    machine.sandbox.capture(layers, &job, Capture { everything, skip: Vec::new() }, "dpkg")
+    fs_err::write(inputs.path().join("compile.py"), format.bytecode_script)?;
+    let job = Job::new(["sh", "-c", format.apt_script, INPUTS]).with_inputs(inputs.path(), false);
+    let capture = Capture { everything, skip: Vec::new(), format };
+    let (output, layer) = machine.sandbox.collect(layers, &job, Stdio::null(), Some(capture))?;
+    output.require("dpkg").and_then(|_| layer.context("dpkg left no layer"))
 }

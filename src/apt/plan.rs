@@ -113,8 +113,9 @@ pub enum Archive {
     Url(WebUrl),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "kebab-case")]
+#[display(rename_all = "kebab-case")]
 pub enum Role {
     Debian,
     DebianSecurity,
@@ -122,25 +123,16 @@ pub enum Role {
     UbuntuPorts,
 }
 
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Debian => "debian",
-            Self::DebianSecurity => "debian-security",
-            Self::Ubuntu => "ubuntu",
-            Self::UbuntuPorts => "ubuntu-ports",
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum Action {
     Remove,
     Unpack,
     Configure,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+#[display("{action} {package}")]
 pub struct Step {
     pub action: Action,
     pub package: String,
@@ -157,17 +149,6 @@ impl FromStr for Step {
             _ => bail!("`{text}` is not `remove`, `unpack` or `configure` and a package"),
         };
         Ok(Self { action, package: package.to_owned() })
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let action = match self.action {
-            Action::Remove => "remove",
-            Action::Unpack => "unpack",
-            Action::Configure => "configure",
-        };
-        write!(formatter, "{action} {}", self.package)
     }
 }
 

@@ -21,7 +21,7 @@ pub fn base_sources(machine: &Machine, tree: &Tree, platform: Platform) -> Resul
         return Release { suite, mirror: None, keyring: None }.sources(machine, platform);
     }
     for source in &mut sources {
-        if let Some(url) = source.role.and_then(|role| machine.settings.archives.get(role.name())) {
+        if let Some(url) = source.role.and_then(|role| machine.settings.archives.get(&role.to_string())) {
             source.url = url.clone();
         }
     }
@@ -68,16 +68,14 @@ impl Release {
         let host = SourceFiles::of_host().sources();
         let source = |role: Role, suite: &str| {
             let on_host = || host.iter().find(|source| source.role == Some(role)).map(|source| &source.url);
-            let url = machine.settings.archives.get(role.name()).or_else(on_host)?;
+            let url = machine.settings.archives.get(&role.to_string()).or_else(on_host)?;
             Some(Source { role: Some(role), ..Source::new(url.clone(), suite, components, trust.clone()) })
         };
         let Some(main) = source(role, suite) else {
-            let problem =
-                Problem::machine(format!("this machine's apt has no {} archive to take {suite} from", role.name()));
-            bail!(problem.hint(format!(
-                "give `mirror` in [base], or set `{}` under [archives] in mlimg's settings",
-                role.name()
-            )));
+            let problem = Problem::machine(format!("this machine's apt has no {role} archive to take {suite} from"));
+            bail!(
+                problem.hint(format!("give `mirror` in [base], or set `{role}` under [archives] in mlimg's settings"))
+            );
         };
         let updates = [source(role, &format!("{suite}-updates")), source(security, &format!("{suite}-security"))];
         let has_updates = !matches!(suite.as_str(), "sid" | "unstable");

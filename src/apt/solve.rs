@@ -18,8 +18,7 @@ use crate::layer::Layer;
 use crate::machine::Machine;
 use crate::sandbox::{INPUTS, Job};
 use crate::store::PARALLEL_TRANSFERS;
-use crate::util::progress::Task;
-use crate::util::{Problem, WebUrl, parallel, text};
+use crate::util::{Problem, WebUrl, parallel, progress::Task, text};
 
 pub struct Request {
     pub platform: Platform,

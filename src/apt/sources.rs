@@ -124,12 +124,8 @@ fn parse_line(line: &str) -> Option<Source> {
         |name: &str| options.split_whitespace().find_map(|option| option.strip_prefix(name)?.strip_prefix('='));
     let words: Vec<_> = rest.split_whitespace().collect();
     let [url, suite, components @ ..] = words.as_slice() else { return None };
-    Some(Source::new(
-        WebUrl::foreign(url).ok()?,
-        suite,
-        components,
-        stated_trust(option("trusted"), option("signed-by")),
-    ))
+    let trust = stated_trust(option("trusted"), option("signed-by"));
+    Some(Source::new(WebUrl::foreign(url).ok()?, suite, components, trust))
 }
 
 fn parse_paragraphs(text: &str) -> Vec<Source> {

@@ -29,16 +29,8 @@ pub fn installed(status: &str, architecture: &str) -> Result<BTreeMap<String, In
             paragraph.get("Architecture").unwrap_or("all").to_owned(),
             paragraph.get("Source").and_then(|source| source.split(' ').next()).map(str::to_owned),
         );
-        Some((
-            name,
-            Installed {
-                version,
-                architecture,
-                source,
-                is_held: status.starts_with("hold"),
-                is_configured: state == "installed",
-            },
-        ))
+        let (is_held, is_configured) = (status.starts_with("hold"), state == "installed");
+        Some((name, Installed { version, architecture, source, is_held, is_configured }))
     });
     Ok(packages.collect())
 }

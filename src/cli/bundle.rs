@@ -6,9 +6,10 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::{Options, print, target};
+use super::{Options, print};
 use crate::machine::Machine;
 use crate::publish::bundle;
+use crate::workflow::locks;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,7 +21,7 @@ pub struct Arguments {
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (lock, folder) = target::lock(machine, &arguments.lock, true)?;
+    let (lock, folder) = locks::find(machine, &arguments.lock, true)?;
     let size = bundle::write(machine, &lock, &folder, &arguments.output)?;
     tracing::info!("Wrote {}, with {} of inputs", arguments.output.display(), HumanBytes(size));
     if options.json {

@@ -1,16 +1,15 @@
 //! `mlimg cache`
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::{Options, print};
-use crate::image::blobs_of;
+use super::Options;
 use crate::machine::Machine;
-use crate::store::{PARTS, Store};
+use crate::store::PARTS;
+use crate::workflow::cache;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -31,7 +30,6 @@ pub enum Action {
 
 pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<u8> {
     let store = machine.store;
-    let show = |json: serde_json::Value, text: String| print(if options.json { json.to_string() } else { text });
     match *action {
         Action::Info => {
             let (root, free, sizes) =
@@ -41,47 +39,21 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
                 .map(|(_, holds, size)| format!("\n{:>12}  {holds}", HumanBytes(*size).to_string()))
                 .collect();
             let parts: BTreeMap<_, _> = sizes.iter().map(|(part, _, size)| (part, size)).collect();
-            show(
+            options.show(
                 json!({"path": root, "free": free, "parts": parts}),
                 format!("{}, with {} free{rows}", root.display(), HumanBytes(free)),
             );
         }
         Action::Prune { keep_days, all } => {
-            store.take_over()?;
-            let size = || PARTS.iter().map(|(part, _)| store.size_of(part)).sum::<u64>();
-            let (before, kept) = (size(), if all { BTreeSet::new() } else { precious(store) });
-            let cutoff =
-                SystemTime::now() - Duration::from_secs(if all { 0 } else { u64::from(keep_days) * 24 * 3600 });
-            machine.sandbox.remove(store.set_aside(cutoff, &kept)?)?;
-            let removed = before.saturating_sub(size());
-            show(json!({"removed": removed}), format!("Removed {}", HumanBytes(removed)));
+            let removed = cache::prune(machine, (!all).then_some(keep_days))?;
+            options.show(json!({"removed": removed}), format!("Removed {}", HumanBytes(removed)));
         }
         Action::Check => {
             let damaged = store.check(machine.workers)?;
             let lines: String = damaged.iter().map(|digest| format!("removed {digest}\n")).collect();
-            show(json!({"damaged": damaged}), format!("{lines}{} blobs were damaged", damaged.len()));
+            options.show(json!({"damaged": damaged}), format!("{lines}{} blobs were damaged", damaged.len()));
             return Ok(u8::from(!damaged.is_empty()));
         }
     }
     Ok(0)
-}
-
-/// The kinds of memo, and the blobs' hashes, that could take hours to make again.
-fn precious(store: &Store) -> BTreeSet<String> {
-    let named = |kinds: [&str; 2]| {
-        kinds
-            .iter()
-            .flat_map(|kind| store.recall_all(kind))
-            .flat_map(|value| store.named_in(&value))
-            .collect::<Vec<_>>()
-    };
-    let manifests = named(["name", "last"]);
-    let of_images =
-        manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
-    let blobs = [of_images, manifests, named(["step", "backend"])].concat();
-    blobs
-        .iter()
-        .map(|blob| blob.digest.hex())
-        .chain(["name", "last", "image", "seen", "step", "backend"].map(str::to_owned))
-        .collect()
 }

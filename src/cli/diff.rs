@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Options, print, target};
-use crate::inspect::{self, Change};
+use super::{Options, print};
+use crate::inspect;
 use crate::machine::Machine;
+use crate::workflow::images;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,20 +17,14 @@ pub struct Arguments {
 pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     machine.is_lazy = true;
     let [first, second] =
-        [0, 1].map(|position| target::image(machine, arguments.images.get(position).map(String::as_str)));
+        [0, 1].map(|position| images::find(machine, arguments.images.get(position).map(String::as_str)));
     let difference = inspect::diff(machine, &first?.1, &second?.1)?;
     let differs = !(difference.packages.is_empty() && difference.config.is_empty() && difference.files.is_empty());
     if options.json {
         print(serde_json::to_string(&difference)?);
         return Ok(u8::from(differs));
     }
-    for Change { name, from, to } in difference.packages.iter().chain(&difference.config) {
-        print(match (from, to) {
-            (Some(from), Some(to)) => format!("~ {name} {from} -> {to}"),
-            (Some(from), None) => format!("- {name} {from}"),
-            (None, to) => format!("+ {name} {}", to.as_deref().unwrap_or_default()),
-        });
-    }
+    difference.packages.iter().chain(&difference.config).for_each(print);
     for file in &difference.files {
         let path = file.path.escape_debug();
         print(match file.kinds.as_slice() {

@@ -7,12 +7,13 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::{Options, page, print, target, verify};
+use super::{Options, page, print};
 use crate::inspect::{self, Overview};
+use crate::installed::Contents;
 use crate::machine::Machine;
 use crate::publish::sbom;
-use crate::stage::contents::Contents;
 use crate::util::files;
+use crate::workflow::{images, verify};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,7 +33,7 @@ pub struct Arguments {
 
 pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     machine.is_lazy = true;
-    let (digest, image) = target::image(machine, arguments.image.as_deref())?;
+    let (digest, image) = images::find(machine, arguments.image.as_deref())?;
     if let Some(format) = arguments.sbom {
         print(format_args!("{:#}", format.write(&digest, &Contents::of(machine, &image)?)));
     } else if let Some(name) = &arguments.why {
@@ -48,7 +49,7 @@ pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) 
             files::write_atomically(path, |file| Ok(file.write_all(page.as_bytes())?))?;
             tracing::info!("Wrote {}", path.display());
         }
-        print(if options.json { serde_json::to_string(&overview)? } else { table(&overview) });
+        options.show(serde_json::to_string(&overview)?, table(&overview));
     }
     Ok(0)
 }
@@ -62,7 +63,7 @@ fn table(overview: &Overview) -> String {
     }
     lines.push(format!("{:>5} {:>11} {:>11}", "All", bytes(overview.size), bytes(overview.unpacked)));
     lines.extend((!overview.base.is_empty()).then(|| "\nOf the base's packages:".into()));
-    lines.extend(overview.base.iter().map(|change| format!("  {}", change.fate())));
+    lines.extend(overview.base.iter().map(|change| format!("  {}", inspect::fate(change))));
     lines.push(if overview.waste.is_empty() { "\nNo waste found." } else { "\nWaste, unpacked:" }.into());
     lines.extend(
         overview

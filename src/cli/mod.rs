@@ -4,19 +4,17 @@ mod build;
 mod bundle;
 mod cache;
 mod diff;
-mod doctor;
+mod gpus;
 mod init;
 mod inspect;
-mod launch;
 mod lock;
 mod page;
 mod push;
-mod report;
 mod run;
 mod screen;
-mod target;
 mod verify;
 
+use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
@@ -29,6 +27,8 @@ use crate::machine::Machine;
 use crate::store::Store;
 use crate::util::settings::{self, Settings};
 use crate::util::{Problem, text};
+use crate::verify::render;
+use crate::workflow;
 
 /// Locked, reproducible container images for machine learning, with no daemon.
 #[derive(Parser)]
@@ -88,15 +88,20 @@ struct Options {
     jobs: Option<NonZeroUsize>,
 }
 
+impl Options {
+    fn show(&self, json: impl Display, text: impl Display) {
+        if self.json { print(json) } else { print(text) }
+    }
+}
+
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     screen::install(&cli.options);
     ExitCode::from(execute(&cli).unwrap_or_else(|error| {
-        let problem = error.downcast_ref::<Problem>();
-        let (exit_code, hint) = problem.map_or((1, None), |problem| (problem.exit_code, problem.hint.as_ref()));
-        let message = text::redact(&format!("{error:#}"));
+        let Problem { exit_code, message, hint } = Problem::of(&error);
+        let message = text::redact(&message);
         screen::say(&format!("error: {message}"));
-        if let Some(hint) = hint {
+        if let Some(hint) = &hint {
             screen::say(&format!("hint: {}", hint.replace('\n', "\n    ")));
         }
         if cli.options.json {
@@ -111,7 +116,7 @@ fn execute(cli: &Cli) -> Result<u8> {
     let store = Store::open(&settings::store_folder()?)?;
     let workers = cli.options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     let offline = matches!(&cli.command, Command::Build(arguments) if arguments.is_offline());
-    let attempt = || {
+    store.retry_if_damaged(workers, || {
         let machine = &mut Machine::new(&store, settings.clone(), workers, offline);
         if let Err(error) = machine.sandbox.sweep() {
             tracing::debug!("cannot remove what an earlier run left: {error:#}");
@@ -126,7 +131,7 @@ fn execute(cli: &Cli) -> Result<u8> {
                 Ok(0)
             }
             Command::Schema => {
-                print(serde_json::to_string_pretty(&crate::manifest::schema())?);
+                print(crate::manifest::SCHEMA.trim_end());
                 Ok(0)
             }
             Command::Lock(arguments) => lock::execute(machine, arguments, &cli.options),
@@ -136,27 +141,17 @@ fn execute(cli: &Cli) -> Result<u8> {
             Command::Push(arguments) => push::execute(machine, arguments, &cli.options),
             Command::Diff(arguments) => diff::execute(machine, arguments, &cli.options),
             Command::Bundle(arguments) => bundle::execute(machine, arguments, &cli.options),
-            Command::Doctor => doctor::execute(machine, &cli.options),
+            Command::Doctor => {
+                let (checks, ok) = workflow::doctor::examine(machine);
+                cli.options.show(json!({"ok": ok, "checks": checks}), render::rows(&checks));
+                Ok(if ok { 0 } else { 3 })
+            }
             Command::Cache(action) => cache::execute(machine, action, &cli.options),
         }
-    };
-    // Hashing every blob at each use would double a build's time, so that waits for a failure.
-    let mut healed = Vec::new();
-    loop {
-        let error = match attempt() {
-            Ok(code) => return Ok(code),
-            Err(error) => error,
-        };
-        let damaged = store.heal(workers).unwrap_or_default();
-        if damaged.iter().all(|digest| healed.contains(digest)) {
-            return Err(error);
-        }
-        tracing::warn!("starting again, as the store had damaged copies of {}", text::some_of(&damaged, 2));
-        healed.extend(damaged);
-    }
+    })
 }
 
 /// Writes a result. A reader that has gone, such as `head`, is no error.
-fn print(result: impl std::fmt::Display) {
+fn print(result: impl Display) {
     writeln!(std::io::stdout(), "{result}").ok();
 }

@@ -26,7 +26,7 @@ pub fn render(overview: &Overview, report: Option<&str>) -> String {
     });
     let waste =
         overview.waste.iter().map(|waste| format!("<li><b>{}</b>: {}", HumanBytes(waste.size), escape(&waste.detail)));
-    let base = overview.base.iter().map(|change| format!("<li>{}", escape(&change.fate())));
+    let base = overview.base.iter().map(|change| format!("<li>{}", escape(&crate::inspect::fate(change))));
     let list = |items: String, otherwise: &str| {
         if items.is_empty() { format!("<p>{otherwise}</p>") } else { format!("<ul>{items}</ul>") }
     };

@@ -1,17 +1,13 @@
 //! `mlimg push`
 
-use anyhow::{Result, bail};
-use indicatif::HumanBytes;
+use anyhow::Result;
 use oci_spec::distribution::Reference;
 use serde_json::json;
 
-use super::{Options, print, target};
-use crate::image::Location;
+use super::Options;
 use crate::machine::Machine;
 use crate::publish::Push;
-use crate::registry::{Cache, Destination};
-use crate::util::Problem;
-use crate::verify::Subject;
+use crate::workflow::{self, images::reference};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,37 +39,9 @@ pub struct Publishing {
     cache: Option<Reference>,
 }
 
-pub fn reference(text: &str) -> Result<Reference> {
-    match text.parse()? {
-        // A bare name would mean Docker Hub's official images.
-        Location::Name(name, reference) if name.contains('/') => Ok(reference),
-        _ => bail!("write HOST/REPOSITORY[:TAG]"),
-    }
-}
-
 impl Publishing {
-    /// Sets `machine` up for the cache, and opens a push to `references` and the further tags.
     pub fn start(&self, machine: &mut Machine, references: &[Reference]) -> Result<Option<Push>> {
-        if let Some(cache) = &self.cache {
-            let prefix = cache.tag().filter(|tag| *tag != "latest").unwrap_or("cache");
-            if prefix.len() > 50 {
-                bail!(Problem::usage("the tag in --cache starts each entry's, so it may have at most 50 characters"));
-            }
-            machine
-                .store
-                .share_results(Box::new(Cache::new(Destination::new(&machine.http, &machine.settings, cache), prefix)));
-        }
-        machine.is_lazy = !references.is_empty();
-        let tagged = |tag: &String| {
-            let first = references.first().ok_or_else(|| Problem::usage("--tag needs --push"))?;
-            let text = format!("{}/{}:{tag}", first.registry(), first.repository());
-            text.parse()
-                .ok()
-                .filter(|reference: &Reference| reference.tag() == Some(tag))
-                .ok_or_else(|| Problem::usage(format!("`{tag}` is not a tag")))
-        };
-        let all = [references.to_vec(), self.tags.iter().map(tagged).collect::<Result<_, _>>()?].concat();
-        (!all.is_empty()).then(|| Push::to(machine, &all)).transpose()
+        workflow::push::start(machine, references, &self.tags, self.cache.as_ref())
     }
 }
 
@@ -81,19 +49,13 @@ pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) 
     let Some(push) = arguments.publishing.start(machine, std::slice::from_ref(&arguments.reference))? else {
         return Ok(0);
     };
-    let images =
-        arguments.images.iter().map(|named| target::image(machine, Some(named))).collect::<Result<Vec<_>>>()?;
-    for (name, (digest, image)) in arguments.images.iter().zip(&images).filter(|_| arguments.verify) {
-        if !super::verify::as_a_gate(machine, Subject { name, digest: *digest, image }, options)?.ok {
-            bail!("{name} failed its checks, so nothing was pushed");
-        }
-    }
-    let digest = push.finish(machine, &images, !arguments.publishing.no_attestations)?;
-    tracing::info!("Uploaded {}", HumanBytes(push.uploaded()));
-    print(if options.json {
-        json!({"digest": digest, "uploaded": push.uploaded()}).to_string()
-    } else {
-        digest.to_string()
-    });
+    let digest = workflow::push::existing(
+        machine,
+        &push,
+        &arguments.images,
+        arguments.verify,
+        !arguments.publishing.no_attestations,
+    )?;
+    options.show(json!({"digest": digest, "uploaded": push.uploaded()}), digest);
     Ok(0)
 }

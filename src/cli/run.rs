@@ -3,18 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-
-use super::launch::{Engine, Start};
-use super::verify::Gpus;
-use super::{Options, print, target};
-use crate::gpu::Access;
-use crate::image::Location;
-use crate::machine::Machine;
-use crate::sandbox::{Job, Mount};
-use crate::stage::launch::Launch;
 use serde_json::json;
 
-const SHELL: &[&str] = &["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash || exec /bin/sh"];
+use super::Options;
+use super::gpus::Gpus;
+use crate::gpu::Selection;
+use crate::launch::Launch;
+use crate::launch::other_runtimes::{Engine, Start};
+use crate::machine::Machine;
+use crate::sandbox::{Job, Mount};
+use crate::workflow::images;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -46,66 +44,21 @@ fn volume(text: &str) -> Result<Mount> {
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (selection, (_, image)) = (arguments.gpus.selection()?, target::image(machine, arguments.image.as_deref())?);
-    let Launch { job, lock, .. } = Launch::of(machine, &image)?;
-    let job = Job { network: true, mounts: arguments.volumes.clone(), ..job };
-    let variable = |text: &str| match text.split_once('=') {
-        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-        None => Some((text.to_owned(), std::env::var(text).ok()?)),
-    };
-    if let Some(engine) = arguments.print {
-        // A bare name may be that of a token, which must not be printed.
-        let (stated, passed): (Vec<_>, Vec<_>) = arguments.environment.iter().partition(|text| text.contains('='));
-        passed.iter().for_each(|name| tracing::warn!("{name} is left out; pass it on yourself"));
-        let job = Job {
-            environment: stated.into_iter().filter_map(|text| variable(text)).collect(),
-            ..job.running(&arguments.command)
-        };
-        let name = lock.as_ref().map_or("image".to_owned(), |lock| lock.name());
-        let is_reference = |text: &&str| {
-            !target::is_lock_or_manifest(text) && matches!(text.parse(), Ok(Location::Name(..) | Location::Daemon(_)))
-        };
-        let image = arguments
-            .image
-            .as_deref()
-            .filter(is_reference)
-            .map_or(name.as_str(), |text| text.trim_start_matches("docker-daemon:"));
-        let ranks = lock.and_then(|lock| lock.verify.gpu?.tensor_parallel).map_or(1, |ranks| ranks.get().into());
-        return show(
-            &Start { image, job: &job, gpus: selection.map(|gpus| gpus.outside()).as_ref(), ranks },
-            engine,
-            &name,
-            options,
-        )
-        .map(|()| 0);
+    let (gpus, named) = (Selection::asked(arguments.gpus.gpu, &arguments.gpus.gpus)?, arguments.image.as_deref());
+    let (_, image) = images::find(machine, named)?;
+    let mut launch = Launch::of(machine, &image)?;
+    launch.job = Job { network: true, mounts: arguments.volumes.clone(), ..launch.job.running(&arguments.command) };
+    let Some(engine) = arguments.print else { return launch.run(machine, &image, gpus, &arguments.environment) };
+    let start = Start::new(launch, named.and_then(images::name_in_engines), gpus, &arguments.environment);
+    if engine == Engine::Kubernetes {
+        start.lost_in_a_pod().iter().for_each(|lost| tracing::warn!("{lost}"));
+        options.show(start.pod(), serde_saphyr::to_string(&start.pod())?.trim_end());
+        return Ok(0);
     }
-
-    let entrypoint: Vec<String> = image.setting("Entrypoint");
-    let command = match arguments.command.as_slice() {
-        // An entry point may be a program of its own, which would take a shell for its arguments.
-        [] if !entrypoint.is_empty() => image.setting("Cmd"),
-        [] => SHELL.iter().map(|word| (*word).to_owned()).collect(),
-        given => given.to_vec(),
-    };
-    let mut job = job.running([entrypoint, command].concat());
-    if let Some(selection) = &selection {
-        job = Access::find(&machine.settings, selection)?.give_to(job);
-    }
-    let variables = ["TERM"].into_iter().chain(arguments.environment.iter().map(String::as_str)).filter_map(variable);
-    machine.sandbox.attach(&image.layers, &job.with_variables(variables))
-}
-
-fn show(start: &Start, engine: Engine, name: &str, options: &Options) -> Result<()> {
-    if engine != Engine::Kubernetes {
-        let words = start.arguments(engine);
-        let is_plain =
-            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,@".contains(c));
-        let quoted = words.iter().map(|word| if is_plain(word) { Ok(word.into()) } else { shlex::try_quote(word) });
-        print(if options.json { json!(words).to_string() } else { quoted.collect::<Result<Vec<_>, _>>()?.join(" ") });
-        return Ok(());
-    }
-    start.lost_in_a_pod().iter().for_each(|lost| tracing::warn!("{lost}"));
-    let pod = start.pod(name);
-    print(if options.json { pod.to_string() } else { serde_saphyr::to_string(&pod)?.trim_end().to_owned() });
-    Ok(())
+    let words = start.arguments(engine);
+    let is_plain =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,@".contains(c));
+    let quoted = words.iter().map(|word| if is_plain(word) { Ok(word.into()) } else { shlex::try_quote(word) });
+    options.show(json!(words), quoted.collect::<Result<Vec<_>, _>>()?.join(" "));
+    Ok(0)
 }

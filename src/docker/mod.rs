@@ -13,8 +13,7 @@ use futures_util::{StreamExt, stream};
 
 use crate::image::write_archive;
 use crate::store::{Digest, Store};
-use crate::util::Problem;
-use crate::util::progress::Task;
+use crate::util::{Problem, progress::Task};
 pub use container::Container;
 
 pub struct Engine {

@@ -1,7 +1,6 @@
 //! What is known of an image and of the GPUs that it sees.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
@@ -10,10 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::util::{serde_as_text, text};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema, derive_more::Display,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
+    #[display("FP8")]
     Fp8,
+    #[display("INT8")]
     Int8,
 }
 
@@ -23,14 +26,9 @@ impl Precision {
     }
 }
 
-impl fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Fp8 { "FP8" } else { "INT8" })
-    }
-}
-
 /// A compute capability, such as 90 for 9.0.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display)]
+#[display("{}.{}", _0 / 10, _0 % 10)]
 #[serde(try_from = "toml::Value", into = "String")]
 pub struct Architecture(pub u32);
 
@@ -56,14 +54,9 @@ impl From<Architecture> for String {
     }
 }
 
-impl fmt::Display for Architecture {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}.{}", self.0 / 10, self.0 % 10)
-    }
-}
-
 /// A driver's or CUDA's version. It is ordered by its numbers, and keeps its spelling.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+#[display("{text}")]
 pub struct Release {
     pub numbers: Vec<u32>,
     text: String,
@@ -78,12 +71,6 @@ impl FromStr for Release {
             numbers: numbers.with_context(|| format!("`{text}` is not a version, such as \"570.26\""))?,
             text: text.to_owned(),
         })
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.text)
     }
 }
 
@@ -141,13 +128,8 @@ impl Hardware {
     /// Such as `8 x NVIDIA H200 NVL (9.0, 140 GiB)`.
     pub fn describe(&self) -> String {
         let kind = |same: &[Gpu]| {
-            format!(
-                "{} x {} ({}, {} GiB)",
-                same.len(),
-                same[0].name,
-                same[0].capability,
-                same[0].memory.div_ceil(1 << 30)
-            )
+            let Gpu { name, capability, memory } = &same[0];
+            format!("{} x {name} ({capability}, {} GiB)", same.len(), memory.div_ceil(1 << 30))
         };
         text::join(self.gpus.chunk_by(|one, other| one == other).map(kind), ", ")
     }

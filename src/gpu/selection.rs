@@ -20,6 +20,11 @@ pub enum Selection {
 }
 
 impl Selection {
+    /// By `--gpu` and `--gpus`; `None` if neither asks for any.
+    pub fn asked(all: bool, named: &[String]) -> Result<Option<Self>> {
+        (all || !named.is_empty()).then(|| Self::new(named)).transpose()
+    }
+
     /// `named` is `--gpus`.
     pub fn new(named: &[String]) -> Result<Self> {
         Self::within(named, std::env::var(VISIBLE).ok().as_deref())

@@ -12,8 +12,7 @@ use reqwest::header::{CONTENT_RANGE, HeaderMap, RANGE};
 
 use super::{ATTEMPTS, Http, back_off, successful};
 use crate::store::{Blob, Digest, Hasher, Store};
-use crate::util::progress::Task;
-use crate::util::{Problem, WebUrl};
+use crate::util::{Problem, WebUrl, progress::Task};
 
 pub struct Download<'a> {
     pub label: &'a str,

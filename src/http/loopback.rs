@@ -1,13 +1,13 @@
 //! A short-lived HTTP server on the loopback address. uv and apt fetch through one, so that they
 //! get this machine's mirrors, certificates and logins without ever holding a credential.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::store::Digest;
 
@@ -37,7 +37,7 @@ pub fn serve<T>(
     let listener = TcpListener::bind("127.0.0.1:0")?;
     // Other users of this machine can reach the port, but do not know the path.
     let mut random = [0; 32];
-    fs_err::File::open("/dev/urandom")?.read_exact(&mut random)?;
+    getrandom::fill(&mut random)?;
     let prefix = format!("/{}/", &Digest::of(random).hex()[..32]);
     let (stopping, first_error) = (AtomicBool::new(false), Mutex::new(None));
     let respond = |stream: TcpStream| -> Result<()> {
@@ -78,12 +78,18 @@ impl Drop for Stop<'_> {
     }
 }
 
-fn request_path(stream: &TcpStream) -> Result<String> {
+fn request_path(mut stream: &TcpStream) -> Result<String> {
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let mut lines = BufReader::new(stream.take(1 << 16)).lines();
-    let first = lines.next().transpose()?.unwrap_or_default();
-    while lines.next().transpose()?.is_some_and(|line| !line.is_empty()) {}
-    Ok(first.split(' ').nth(1).unwrap_or_default().to_owned())
+    let (mut head, mut length) = ([0; 1 << 16], 0);
+    loop {
+        let (count, mut headers) = (stream.read(&mut head[length..])?, [httparse::EMPTY_HEADER; 64]);
+        ensure!(count > 0, "the request is cut short or too long");
+        length += count;
+        let mut request = httparse::Request::new(&mut headers);
+        if request.parse(&head[..length])?.is_complete() {
+            return Ok(request.path.unwrap_or_default().to_owned());
+        }
+    }
 }
 
 fn write_reply(mut stream: TcpStream, mut reply: Reply) -> io::Result<()> {

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
@@ -67,15 +68,7 @@ impl Http {
 
     /// Sends what `request` makes, again after a lost connection, a 429 or a 5xx.
     pub fn send(&self, url: &WebUrl, request: impl Fn(&Client) -> RequestBuilder) -> Result<Response> {
-        let mut attempt = 1;
-        loop {
-            let result = self.send_once(url, |client| Ok(request(client)));
-            if !is_passing(&result) || attempt == ATTEMPTS {
-                return result;
-            }
-            pause(attempt, result.as_ref().ok());
-            attempt += 1;
-        }
+        retry(ATTEMPTS, |result, _| is_transient(result), || self.send_once(url, |client| Ok(request(client))))
     }
 
     pub fn send_once(&self, url: &WebUrl, request: impl FnOnce(&Client) -> Result<RequestBuilder>) -> Result<Response> {
@@ -119,8 +112,23 @@ impl Http {
     }
 }
 
+/// Sends until `is_worth_repeating`, which is told the attempt's number, says no.
+pub fn retry(
+    attempts: u32,
+    is_worth_repeating: impl Fn(&Result<Response>, u32) -> bool,
+    send: impl Fn() -> Result<Response>,
+) -> Result<Response> {
+    for attempt in 1..attempts {
+        match send() {
+            result if is_worth_repeating(&result, attempt) => pause(attempt, result.as_ref().ok()),
+            result => return result,
+        }
+    }
+    send()
+}
+
 /// Whether the same request may do better later.
-pub fn is_passing(result: &Result<Response>) -> bool {
+pub fn is_transient(result: &Result<Response>) -> bool {
     result.as_ref().map_or_else(
         |error| error.downcast_ref::<reqwest::Error>().is_some_and(|error| !error.is_builder() && !error.is_redirect()),
         |reply| {
@@ -147,7 +155,8 @@ pub fn pause(attempt: u32, reply: Option<&Response>) {
 }
 
 fn back_off(attempt: u32) -> Duration {
-    Duration::from_millis(125 << attempt)
+    let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(125)).with_jitter().without_max_times();
+    delays.build().nth(attempt as usize).unwrap_or_default()
 }
 
 pub fn login_for(url: &WebUrl) -> Option<Login> {

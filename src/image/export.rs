@@ -13,8 +13,7 @@ use super::local::tag_of;
 use super::{FileForm, blob_of, descriptor, read_manifest, sorted_json};
 use crate::layer::{END_OF_ARCHIVE, Entry, Kind, padding};
 use crate::store::{Blob, Digest, Store};
-use crate::util::progress::Task;
-use crate::util::{Problem, files};
+use crate::util::{Problem, files, progress::Task};
 
 const LAYOUT_MARKER: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
 

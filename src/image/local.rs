@@ -12,8 +12,7 @@ use super::{FileForm, Origin, blob_of, save_manifest};
 use crate::layer::{Compression, Layer, each_entry};
 use crate::store::{Blob, Digest, Store};
 use crate::util::files::plain;
-use crate::util::progress::Task;
-use crate::util::{Problem, text};
+use crate::util::{Problem, progress::Task, text};
 
 struct Local<'a> {
     store: &'a Store,

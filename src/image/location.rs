@@ -10,14 +10,16 @@ use oci_spec::distribution::Reference;
 use crate::store::Digest;
 use crate::util::serde_as_text;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
 pub enum Location {
     File(FileForm),
     /// In the Docker engine.
+    #[display("docker-daemon:{_0}")]
     Daemon(String),
     /// An image in the store.
     Digest(Digest),
     /// A registry reference, or the name of a built image, as it was written.
+    #[display("{_0}")]
     Name(String, Reference),
 }
 
@@ -89,17 +91,6 @@ impl fmt::Display for FileForm {
             Self::Layout { tag: None, .. } => write!(formatter, "oci:{path}"),
             Self::OciArchive(_) => write!(formatter, "oci-archive:{path}"),
             Self::DockerArchive(_) => write!(formatter, "docker-archive:{path}"),
-        }
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::File(form) => form.fmt(formatter),
-            Self::Digest(digest) => digest.fmt(formatter),
-            Self::Daemon(name) => write!(formatter, "docker-daemon:{name}"),
-            Self::Name(name, _) => name.fmt(formatter),
         }
     }
 }

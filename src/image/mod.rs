@@ -21,7 +21,7 @@ pub use location::{FileForm, Location};
 pub use platform::Platform;
 pub use pull::{Origin, pull, select_platform};
 
-/// `layer::EPOCH`, as a config writes it.
+/// `format::EPOCH`, as a config writes it.
 pub const CREATED: &str = "2000-01-01T00:00:00Z";
 pub const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
@@ -88,12 +88,8 @@ impl Image {
             ("created".to_owned(), plain(&self.config["created"])),
         ]);
         all.extend(self.environment().into_iter().map(|(name, value)| (format!("Env {name}"), value)));
-        for (key, value) in self.config["config"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(key, value)| *key != "Env" && !value.is_null())
-        {
+        let settings = self.config["config"].as_object().into_iter().flatten();
+        for (key, value) in settings.filter(|(key, value)| *key != "Env" && !value.is_null()) {
             match value.as_object() {
                 Some(table) => all.extend(table.iter().map(|(name, value)| (format!("{key} {name}"), plain(value)))),
                 None => all.extend([(key.clone(), plain(value))]),

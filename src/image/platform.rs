@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema, derive_more::Display,
+)]
+#[display("linux/{}", self.architecture())]
 pub enum Platform {
     #[serde(rename = "linux/amd64")]
     #[value(name = "linux/amd64")]
@@ -22,11 +25,5 @@ impl Platform {
             Self::Amd64 => "amd64",
             Self::Arm64 => "arm64",
         }
-    }
-}
-
-impl std::fmt::Display for Platform {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "linux/{}", self.architecture())
     }
 }

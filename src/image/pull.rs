@@ -4,8 +4,7 @@ use anyhow::{Result, bail};
 use oci_spec::image::ImageIndex;
 
 use super::{Image, Platform, blob_of, read_manifest};
-use crate::store::PARALLEL_TRANSFERS;
-use crate::store::{Blob, Digest, Store};
+use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
 use crate::util::{Problem, parallel, text};
 
 /// A registry, a layout or an archive. Each method puts what it names into the store, checked.

@@ -12,30 +12,8 @@ use super::{downloads, packages};
 
 const CACHES: &[&str] = &["/var/lib/apt/lists", "/var/cache/apt", "/root/.cache"];
 /// Programs, and their first arguments, that mostly need a network.
-const ONLINE: &[&str] = &[
-    "curl",
-    "wget",
-    "git clone",
-    "git fetch",
-    "git pull",
-    "git submodule",
-    "apt",
-    "apt-get",
-    "apt-key",
-    "add-apt-repository",
-    "pip",
-    "pip3",
-    "uv",
-    "poetry",
-    "conda",
-    "mamba",
-    "micromamba",
-    "npm",
-    "cargo",
-    "yum",
-    "dnf",
-    "apk",
-];
+const ONLINE: &str = "curl, wget, git clone, git fetch, git pull, git submodule, apt, apt-get, apt-key, \
+    add-apt-repository, pip, pip3, uv, poetry, conda, mamba, micromamba, npm, cargo, yum, dnf, apk";
 
 pub fn run(stage: &mut Stage, script: &str) -> Result<()> {
     let (first, workdir) = (stage.line, stage.folder.clone());
@@ -152,13 +130,13 @@ fn add_user(stage: &mut Stage, words: &[String]) -> Option<()> {
 fn warn_of_step(stage: &mut Stage, text: &str) {
     let words: Vec<_> =
         text.split(|c: char| c.is_whitespace() || "|&;()`\"'".contains(c)).filter(|word| !word.is_empty()).collect();
-    let is_run = |program: &&&str| {
+    let is_run = |program: &&str| {
         let wanted: Vec<_> = program.split(' ').collect();
         words
             .windows(wanted.len())
             .any(|found| found == wanted || (wanted.len() == 1 && found[0].ends_with(&format!("bin/{program}"))))
     };
-    if let Some(program) = ONLINE.iter().find(is_run) {
+    if let Some(program) = ONLINE.split(", ").find(is_run) {
         stage.note(format!(
             "`{program}` is left in a step, which has no network; give its inputs as [source.NAME], [apt] or [pip]"
         ));

@@ -171,7 +171,7 @@ impl Draft {
 
     /// Returns it as `source:NAME`.
     pub(super) fn add_source(&mut self, like: &str, source: Source) -> String {
-        let stem = ImageName::nearest(like).to_string().replace(['.', '/'], "-");
+        let stem = ImageName::nearest(like).as_str().replace(['.', '/'], "-");
         let names = (1..).map(|number| if number == 1 { stem.clone() } else { format!("{stem}-{number}") });
         let name = names.into_iter().find(|name| !self.sources.contains_key(name)).unwrap_or_default();
         self.sources.insert(name.clone(), source);

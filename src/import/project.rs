@@ -108,9 +108,9 @@ pub fn read_lock(path: &Path, content: &str, folder: &Path, draft: &mut Draft) -
         };
         for address in package.wheels.iter().filter_map(|wheel| wheel.path.as_ref().or(wheel.url.as_ref())) {
             let Ok(Link::Path(wheel)) = address.parse() else { continue };
-            let shelf = local(&files::folder_of(&wheel).to_string_lossy())?;
-            if !draft.pip.find_links.contains(&shelf) {
-                draft.pip.find_links.push(shelf);
+            let listing = local(&files::folder_of(&wheel).to_string_lossy())?;
+            if !draft.pip.find_links.contains(&listing) {
+                draft.pip.find_links.push(listing);
             }
         }
         if let Some(index) = package

@@ -1,33 +1,16 @@
 //! How two images differ.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::files::{self, FileChange};
 use crate::image::Image;
+use crate::installed::Contents;
+use crate::layer::Layer;
 use crate::machine::Machine;
-use crate::stage::contents::Contents;
-
-#[derive(Serialize)]
-pub struct Change {
-    pub name: String,
-    pub from: Option<String>,
-    pub to: Option<String>,
-}
-
-impl Change {
-    /// What became of a base's package.
-    pub fn fate(&self) -> String {
-        let (name, from) = (&self.name, self.from.as_deref().unwrap_or_default());
-        match &self.to {
-            Some(to) if to == from => format!("{name} {from} is kept"),
-            Some(to) => format!("{name} {from} is replaced by {to}"),
-            None => format!("{name} {from} is removed"),
-        }
-    }
-}
+use crate::util::{Change, text};
 
 #[derive(Serialize)]
 pub struct Difference {
@@ -37,22 +20,12 @@ pub struct Difference {
 }
 
 fn changes(from: &BTreeMap<String, String>, to: &BTreeMap<String, String>) -> Vec<Change> {
-    let names: BTreeSet<_> = from.keys().chain(to.keys()).filter(|name| from.get(*name) != to.get(*name)).collect();
-    names
-        .into_iter()
-        .map(|name| Change { name: name.clone(), from: from.get(name).cloned(), to: to.get(name).cloned() })
-        .collect()
+    Change::between(from, to, |name| ("", name.clone()))
 }
 
 pub fn diff(machine: &Machine, first: &Image, second: &Image) -> Result<Difference> {
-    let own = |image: &Image, other: &Image| -> Vec<_> {
-        image
-            .layers
-            .iter()
-            .filter(|layer| other.layers.iter().all(|other| other.diff_id != layer.diff_id))
-            .copied()
-            .collect()
-    };
+    let is_in = |layer: &Layer, image: &Image| image.layers.iter().any(|other| other.diff_id == layer.diff_id);
+    let own = |image: &Image, other| Vec::from_iter(image.layers.iter().filter(|layer| !is_in(layer, other)).copied());
     let files = files::compare(machine, &own(first, second), &own(second, first))?;
     // Telling the packages takes a listing of every layer.
     let is_record =
@@ -61,16 +34,11 @@ pub fn diff(machine: &Machine, first: &Image, second: &Image) -> Result<Differen
         true => changes(&packages(machine, first)?, &packages(machine, second)?),
         false => Vec::new(),
     };
-    let mut config = changes(&first.settings(), &second.settings());
-    let order = |image: &Image, other: &Image| {
-        let shared =
-            image.layers.iter().filter(|layer| other.layers.iter().any(|other| other.diff_id == layer.diff_id));
-        crate::util::text::join(shared.map(|layer| layer.diff_id.short()), " ")
+    let settings = |image: &Image, other| {
+        let shared = image.layers.iter().filter(|layer| is_in(layer, other)).map(|layer| layer.diff_id.short());
+        image.settings().into_iter().chain([("layer order".into(), text::join(shared, " "))]).collect()
     };
-    config.extend(changes(
-        &[("layer order".into(), order(first, second))].into(),
-        &[("layer order".into(), order(second, first))].into(),
-    ));
+    let config = changes(&settings(first, second), &settings(second, first));
     Ok(Difference { packages, config, files })
 }
 

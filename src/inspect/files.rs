@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
+use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -9,8 +10,7 @@ use serde::Serialize;
 use crate::layer::{self, Layer, TarEntry, Whiteout, clean_path, whiteout};
 use crate::machine::Machine;
 use crate::store::{Digest, Hasher, Store};
-use crate::util::parallel;
-use crate::util::progress::Task;
+use crate::util::{parallel, progress::Task};
 
 const LARGEST_TEXT: u64 = 256 << 10;
 const MOST_TEXTS: usize = 20;
@@ -64,12 +64,8 @@ fn written(machine: &Machine, layers: &[Layer]) -> Result<BTreeMap<String, Writt
         let mut all = Vec::new();
         each_entry(machine.store, layer, |path, entry| {
             let (header, mut hasher) = (entry.header().clone(), Hasher::default());
-            let attributes = entry
-                .pax_extensions()?
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter(|record| record.key_bytes().starts_with(b"SCHILY.xattr."));
+            let records = entry.pax_extensions()?.into_iter().flatten().flatten();
+            let attributes = records.filter(|record| record.key_bytes().starts_with(b"SCHILY.xattr."));
             let attributes: BTreeMap<_, _> =
                 attributes.map(|record| (record.key_bytes().to_vec(), record.value_bytes().to_vec())).collect();
             hasher.update(format!("{:?} {:?} {attributes:?}", header.entry_type(), entry.link_name_bytes()).as_bytes());
@@ -81,18 +77,8 @@ fn written(machine: &Machine, layers: &[Layer]) -> Result<BTreeMap<String, Writt
             let (owner, is_folder) =
                 ((header.uid().unwrap_or(0), header.gid().unwrap_or(0)), header.entry_type().is_dir());
             let (mode, time) = (header.mode()? & 0o7777, header.mtime().unwrap_or(0));
-            all.push((
-                path,
-                Written {
-                    content,
-                    is_folder,
-                    mode,
-                    owner,
-                    time,
-                    place: (*position, all.len()),
-                    is_small: size <= LARGEST_TEXT,
-                },
-            ));
+            let (place, is_small) = ((*position, all.len()), size <= LARGEST_TEXT);
+            all.push((path, Written { content, is_folder, mode, owner, time, place, is_small }));
             Ok(())
         })?;
         Ok(all)
@@ -102,25 +88,26 @@ fn written(machine: &Machine, layers: &[Layer]) -> Result<BTreeMap<String, Writt
         parallel::map(machine.workers, &layers.iter().enumerate().collect::<Vec<_>>(), read)?.into_iter().flatten()
     {
         if file.content.is_none() {
-            let below: Vec<_> =
-                files.range(format!("{path}/")..format!("{path}0")).map(|(path, _)| path.clone()).collect();
-            for path in below {
-                files.remove(&path);
-            }
+            files.extract_if(below(&path), |_, _| true).for_each(drop);
         }
         files.insert(path, file);
     }
     Ok(files)
 }
 
+/// The range of the paths in a folder.
+fn below(folder: &str) -> Range<String> {
+    format!("{folder}/")..format!("{folder}0")
+}
+
 pub fn compare(machine: &Machine, first: &[Layer], second: &[Layer]) -> Result<Vec<FileChange>> {
     let (ones, others) = (written(machine, first)?, written(machine, second)?);
     let mut changes = Vec::new();
     for path in ones.keys().chain(others.keys()).collect::<BTreeSet<_>>() {
+        let only = |is_first: bool| vec![if is_first { "first-only" } else { "second-only" }];
+        let holds_files = [&ones, &others].iter().any(|all| all.range(below(path)).next().is_some());
         let kinds = match (ones.get(path), others.get(path)) {
-            (Some(one), Some(other)) if one.content.is_some() != other.content.is_some() => {
-                vec![if one.content.is_some() { "first-only" } else { "second-only" }]
-            }
+            (Some(one), Some(other)) if one.content.is_some() != other.content.is_some() => only(one.content.is_some()),
             (Some(one), Some(other)) => {
                 let differs = [
                     ("content", one.content != other.content),
@@ -131,19 +118,8 @@ pub fn compare(machine: &Machine, first: &[Layer], second: &[Layer]) -> Result<V
                 differs.into_iter().filter(|(_, differs)| *differs).map(|(kind, _)| kind).collect()
             }
             // A layer repeats the folders that lead to its files.
-            (Some(only), None) | (None, Some(only))
-                if only.is_folder
-                    && [&ones, &others]
-                        .iter()
-                        .any(|all| all.range(format!("{path}/")..format!("{path}0")).next().is_some()) =>
-            {
-                Vec::new()
-            }
-            (one, other) => vec![if one.is_some() == one.or(other).is_some_and(|only| only.content.is_some()) {
-                "first-only"
-            } else {
-                "second-only"
-            }],
+            (Some(folder), None) | (None, Some(folder)) if folder.is_folder && holds_files => Vec::new(),
+            (one, other) => only(one.is_some() == one.or(other).is_some_and(|file| file.content.is_some())),
         };
         changes.extend((!kinds.is_empty()).then(|| FileChange { path: path.clone(), kinds, text: Vec::new() }));
     }
@@ -176,15 +152,8 @@ pub fn compare(machine: &Machine, first: &[Layer], second: &[Layer]) -> Result<V
         let Some((before, after)) = before.get(&change.path).zip(after.get(&change.path)) else { continue };
         let lines = similar::TextDiff::from_lines(before, after);
         let changed = lines.iter_all_changes().filter(|line| line.tag() != similar::ChangeTag::Equal).take(MOST_LINES);
-        change.text = changed
-            .map(|line| {
-                format!(
-                    "{} {}",
-                    line.tag(),
-                    line.value().chars().filter(|c| !c.is_control()).take(160).collect::<String>()
-                )
-            })
-            .collect();
+        let printable = |line: &str| line.chars().filter(|c| !c.is_control()).take(160).collect::<String>();
+        change.text = changed.map(|line| format!("{} {}", line.tag(), printable(line.value()))).collect();
     }
     Ok(changes)
 }

@@ -7,7 +7,7 @@ mod waste;
 mod why;
 mod writers;
 
-pub use diff::{Change, diff};
-pub use overview::Overview;
+pub use diff::diff;
+pub use overview::{Overview, fate};
 pub use why::why;
-pub use writers::blame;
+pub use writers::differing_files;

@@ -6,14 +6,14 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::Change;
 use super::waste::{Waste, WasteFinder};
 use crate::image::Image;
+use crate::installed;
 use crate::layer::{Listed, Shape, Tree, list};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
-use crate::stage::contents;
 use crate::store::Digest;
+use crate::util::Change;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -52,8 +52,7 @@ impl LayerOverview {
 impl Overview {
     /// `name` is for an image with no lock.
     pub fn of(machine: &Machine, name: &str, digest: Digest, image: &Image) -> Result<Self> {
-        let (mut tree, mut layers) = (Tree::default(), Vec::new());
-        tree.add_layers(machine.store, &image.layers, machine.workers)?;
+        let (tree, mut layers) = (Tree::of(machine.store, &image.layers, machine.workers)?, Vec::new());
         let mut finder = WasteFinder::new(&tree);
         for (position, (layer, origin)) in image.layers.iter().zip(image.origins()).enumerate().rev() {
             let (listing, mut parts) = (list(machine.store, layer)?, BTreeMap::new());
@@ -73,7 +72,7 @@ impl Overview {
             finder.add_layer(position + 1, listing);
         }
         layers.reverse();
-        let lock = contents::lock_in(machine, &tree)?;
+        let lock = installed::lock_in(machine.store, &tree)?.map(|embedded| embedded.lock);
         Ok(Self {
             name: lock.as_ref().map_or(name.to_owned(), Lock::name),
             digest,
@@ -84,6 +83,16 @@ impl Overview {
             base: lock.as_ref().map(base_changes).unwrap_or_default(),
             waste: finder.finish(),
         })
+    }
+}
+
+/// What became of a base's package.
+pub fn fate(Change { name, from, to, .. }: &Change) -> String {
+    let from = from.as_deref().unwrap_or_default();
+    match to {
+        Some(to) if to == from => format!("{name} {from} is kept"),
+        Some(to) => format!("{name} {from} is replaced by {to}"),
+        None => format!("{name} {from} is removed"),
     }
 }
 
@@ -102,14 +111,14 @@ fn package_of(listed: &Listed) -> Option<String> {
         return name.split(':').next().filter(|name| !name.starts_with(".wh.")).map(str::to_owned);
     }
     let (_, inner) = listed.path.split_once("-packages/")?;
-    let (name, version) = contents::distribution(inner.split('/').next()?)?;
+    let (name, version) = installed::distribution(inner.split('/').next()?)?;
     Some(format!("{name} {version}").trim_end().to_owned())
 }
 
 fn base_changes(lock: &Lock) -> Vec<Change> {
     let mut all = Vec::new();
     let mut add = |name: String, from: &dyn ToString, to: Option<String>| {
-        all.push(Change { name, from: Some(from.to_string()), to })
+        all.push(Change { kind: "", name, from: Some(from.to_string()), to })
     };
     if let Some(plan) = &lock.pip {
         plan.kept.iter().for_each(|(name, version)| add(format!("pip {name}"), version, Some(version.to_string())));

@@ -10,20 +10,7 @@ use crate::util::text;
 
 /// Less than this is not worth a line.
 const SMALLEST: u64 = 1 << 20;
-const CUDA: &[&str] = &[
-    "cublas",
-    "cublasLt",
-    "cudnn",
-    "cufft",
-    "curand",
-    "cusolver",
-    "cusparse",
-    "cusparseLt",
-    "nccl",
-    "nvinfer",
-    "nvJitLink",
-    "nvrtc",
-];
+const CUDA: &str = "cublas cublasLt cudnn cufft curand cusolver cusparse cusparseLt nccl nvinfer nvJitLink nvrtc";
 
 #[derive(Serialize)]
 pub struct Waste {
@@ -104,5 +91,6 @@ impl<'a> WasteFinder<'a> {
 /// Such as `libcudnn_ops`, whatever its version.
 fn cuda_library(path: &str) -> Option<String> {
     let (name, _) = path.rsplit('/').next()?.split_once(".so")?;
-    CUDA.contains(&name.strip_prefix("lib")?.split('_').next()?).then(|| name.to_owned())
+    let family = name.strip_prefix("lib")?.split('_').next()?;
+    CUDA.split(' ').any(|known| known == family).then(|| name.to_owned())
 }

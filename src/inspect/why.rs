@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::{Result, bail};
 
+use crate::installed::Contents;
 use crate::python::PackageName;
-use crate::stage::contents::Contents;
 use crate::util::{Problem, text};
 
 /// Each package's version, and who requires it.

@@ -13,16 +13,10 @@ use crate::util::text;
 
 const MOST_FILES: usize = 25;
 
-pub fn blame(machine: &Machine, first: &Image, second: &Image) -> Result<Vec<String>> {
+pub fn differing_files(machine: &Machine, first: &Image, second: &Image) -> Result<Vec<String>> {
     let mut lines = Vec::new();
-    for (position, ((one, other), origin)) in first
-        .layers
-        .iter()
-        .zip(&second.layers)
-        .zip(first.origins())
-        .enumerate()
-        .filter(|(_, ((one, other), _))| one != other)
-    {
+    let pairs = first.layers.iter().zip(&second.layers).zip(first.origins()).enumerate();
+    for (position, ((one, other), origin)) in pairs.filter(|(_, ((one, other), _))| one != other) {
         lines.push(format!("layer {}, {}:", position + 1, origin.trim_start_matches("mlimg: ")));
         let (changes, owners) = (compare(machine, &[*one], &[*other])?, owners(machine, one)?);
         for change in changes.iter().take(MOST_FILES) {

@@ -89,12 +89,8 @@ impl<'a> Pod<'a> {
     /// Only events tell of a quota, an admission rule or a broken network.
     fn warning(&self, name: &str) -> Option<Problem> {
         let filter = format!("--field-selector=type=Warning,involvedObject.name={name}");
-        let event = self
-            .cluster
-            .list("events", &filter)
-            .ok()?
-            .into_iter()
-            .rfind(|event| text(&event["reason"]).starts_with("FailedCreate"))?;
+        let mut events = self.cluster.list("events", &filter).ok()?.into_iter();
+        let event = events.rfind(|event| text(&event["reason"]).starts_with("FailedCreate"))?;
         let problem = Problem::failed(format!("the pod cannot be made: {}", text(&event["message"])));
         Some(problem.hint("see the namespace's quotas and admission rules, or use another --namespace"))
     }

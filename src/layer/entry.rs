@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tar::{EntryType, Header};
 
-use super::EPOCH;
+use crate::format::EPOCH;
 
 pub const END_OF_ARCHIVE: [u8; 1024] = [0; 1024];
 const USTAR_MAX_ID: u64 = 0o7_777_777;

@@ -19,12 +19,6 @@ pub use listing::{Listed, Whiteout, clean_path, list, whiteout};
 pub use tree::{Shape, Tree};
 pub use writer::{LayerWriter, to_zstd};
 
-/// The number for all that affects an image's bytes. A release's format never changes.
-pub const FORMAT: u32 = 1;
-
-/// 2000-01-01, the time of every file that mlimg writes. Zip cannot hold times before 1980.
-pub const EPOCH: u64 = 946_684_800;
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Compression {
     None,

@@ -48,6 +48,11 @@ fn parts(path: &str) -> impl DoubleEndedIterator<Item = &str> {
 }
 
 impl Tree {
+    pub fn of(store: &Store, layers: &[Layer], workers: usize) -> Result<Self> {
+        let mut tree = Self::default();
+        tree.add_layers(store, layers, workers).map(|()| tree)
+    }
+
     pub fn add_layers(&mut self, store: &Store, layers: &[Layer], workers: usize) -> Result<()> {
         // Read in parallel, then applied one by one, so that few listings are in memory at once.
         parallel::map(workers, layers, |layer| list(store, layer).map(drop))?;

@@ -10,9 +10,9 @@ use crate::store::{BlobWriter, Store};
 use crate::util::progress::Task;
 
 /// The same tar in zstd. One thread and a fixed level make its bytes the same everywhere.
-pub fn to_zstd(store: &Store, layer: &Layer) -> Result<Layer> {
+pub fn to_zstd(store: &Store, layer: &Layer, level: i32) -> Result<Layer> {
     let task = Task::start(&format!("Compressing layer {}", layer.diff_id.short()), Some(layer.blob.size));
-    let mut encoder = zstd::Encoder::new(store.writer()?, 3)?;
+    let mut encoder = zstd::Encoder::new(store.writer()?, level)?;
     io::copy(&mut super::decompress(task.watch(store.open_blob(&layer.blob.digest)?))?, &mut encoder)?;
     Ok(Layer { blob: encoder.finish()?.commit()?, diff_id: layer.diff_id, compression: Compression::Zstd })
 }
@@ -39,10 +39,11 @@ impl<'a> LayerWriter<'a> {
         Ok(self.0.write_all(padding(entry.size()))?)
     }
 
-    /// Appends entries that are already in tar form.
-    pub fn append_tar(&mut self, mut entries: impl Read) -> Result<()> {
-        io::copy(&mut entries, &mut self.0)?;
-        Ok(())
+    /// A layer of entries that are already in tar form.
+    pub fn of_tar(store: &'a Store, mut entries: impl Read) -> Result<Layer> {
+        let mut writer = Self::new(store)?;
+        io::copy(&mut entries, &mut writer.0)?;
+        writer.finish()
     }
 
     pub fn finish(mut self) -> Result<Layer> {

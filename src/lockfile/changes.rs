@@ -1,45 +1,21 @@
 //! What differs between two locks.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-
-use serde::Serialize;
+use std::collections::BTreeMap;
 
 use super::Lock;
 use crate::store::Digest;
-
-#[derive(Serialize)]
-pub struct Change {
-    kind: &'static str,
-    name: String,
-    from: Option<String>,
-    to: Option<String>,
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, name, from, to } = self;
-        match (from, to) {
-            (Some(from), Some(to)) => write!(formatter, "~ {kind} {name} {from} -> {to}"),
-            (None, version) => write!(formatter, "+ {kind} {name} {}", version.as_deref().unwrap_or_default()),
-            (Some(version), None) => write!(formatter, "- {kind} {name} {version}"),
-        }
-    }
-}
+use crate::util::Change;
 
 pub fn changes(old: Option<&Lock>, new: &Lock) -> Vec<Change> {
-    let (is_first, old, new) = (old.is_none(), old.map(facts).unwrap_or_default(), facts(new));
-    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let mut all = Change::between(&old.map(facts).unwrap_or_default(), &facts(new), |key| (key.1, key.2.clone()));
     // A first lock names its bootstrap, without the ninety packages in it.
-    let changed = keys.into_iter().filter(|key| old.get(key) != new.get(key) && !(is_first && key.1 == "bootstrap"));
-    changed
-        .map(|key| Change { kind: key.1, name: key.2.clone(), from: old.get(key).cloned(), to: new.get(key).cloned() })
-        .collect()
+    all.retain(|change| old.is_some() || !["bootstrap", "format"].contains(&change.kind));
+    all
 }
 
 /// Keyed by the place in the image, the kind and the name.
 fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
-    let mut facts = BTreeMap::new();
+    let mut facts = BTreeMap::from([((9, "format", "number".into()), lock.format().number.to_string())]);
     let instead = |version: String, base: Option<String>| {
         base.map_or(version.clone(), |base| format!("{version} (the base has {base})"))
     };

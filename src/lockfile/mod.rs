@@ -1,7 +1,11 @@
 //! The lockfile: every choice, and all that a build needs.
 
 mod changes;
+mod embedded;
 pub mod place;
+#[cfg(test)]
+mod tests;
+mod v1;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -11,27 +15,26 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::User;
+use crate::format::Format;
 use crate::image::{Location, Platform};
-use crate::layer::FORMAT;
 use crate::manifest::{self, Copy, ImageName, ImageSettings, Run, Variable, Verify};
 use crate::source::{self, Name, Place};
 use crate::store::Digest;
 use crate::util::{Problem, files, is_default, text};
 use crate::{apt, python};
 pub use changes::changes;
+pub use embedded::{EMBEDDED, Embedded};
 
-const VERSION: u32 = 1;
-/// Where an image carries its own lock.
-pub const EMBEDDED: &str = "/usr/share/mlimg/lock.toml";
 /// Docker stops near 125 layers.
 const DEFAULT_MAX_LAYERS: usize = 120;
 
-/// The embedded copy is part of the image, so a new key must be left out while it is unset.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// The working model, which is also the layout of the newest version. A new key is left out while it is unset.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Lock {
+    /// Of the file's layout. So far each format has had its own.
     version: u32,
-    format: u32,
+    format: Format,
     pub manifest: Option<ManifestStamp>,
     /// With its name and platform set, and its variables expanded.
     pub image: ImageSettings,
@@ -90,24 +93,8 @@ pub struct Recipe {
 }
 
 impl Lock {
-    pub fn new(image: ImageSettings, base: Base) -> Self {
-        let (sources, copies, recipes, steps, run, verify) = Default::default();
-        Self {
-            version: VERSION,
-            format: FORMAT,
-            manifest: None,
-            image,
-            base,
-            apt: None,
-            sources,
-            copies,
-            pip: None,
-            recipes,
-            steps,
-            user: None,
-            run,
-            verify,
-        }
+    pub fn new(format: Format, image: ImageSettings, base: Base) -> Self {
+        Self { version: format.number, format, image, base, ..Self::default() }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -124,9 +111,9 @@ impl Lock {
             |problem: Problem| problem.hint("restore the lock from version control, or delete it and run `mlimg lock`");
         // First, so that a lock from the future is not reported key by key.
         let Numbers { version, format } = text::parse_toml(origin, content).map_err(damaged)?;
-        if (version, format) != (VERSION, FORMAT) {
-            let message =
-                format!("{origin} has version {version} and format {format}; this mlimg knows {VERSION} and {FORMAT}");
+        if version != format || Format::numbered(format).is_none() {
+            let newest = Format::NEWEST.number;
+            let message = format!("{origin} has version {version} and format {format}; this mlimg knows 1 to {newest}");
             bail!(Problem::usage(message).hint("use a newer mlimg"));
         }
         let lock: Self = text::parse_toml(origin, content).map_err(damaged)?;
@@ -136,7 +123,19 @@ impl Lock {
         {
             bail!(damaged(Problem::usage(format!("{origin} lacks the image's name, platform or base"))));
         }
+        if !lock.fits_its_version()? {
+            bail!(damaged(Problem::usage(format!("{origin} has a key that version {version} does not have"))));
+        }
         Ok(lock)
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Whether its version has a key for all that it holds.
+    pub fn fits_its_version(&self) -> Result<bool> {
+        Ok(self.version != 1 || v1::holds(&toml::Value::try_from(self)?))
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -148,7 +147,7 @@ impl Lock {
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        Ok(toml::to_string_pretty(self)?)
+        if self.version == 1 { v1::write(&toml::Value::try_from(self)?) } else { Ok(toml::to_string_pretty(self)?) }
     }
 
     /// Without local paths, and without what only serves locking again or finding files.

@@ -35,7 +35,7 @@ impl Copy {
     pub const USER: &str = "user";
 
     pub fn belongs_to_user(&self) -> bool {
-        self.owner.as_ref().is_some_and(|owner| owner.0 == Self::USER)
+        self.owner.as_ref().is_some_and(|owner| owner.as_str() == Self::USER)
     }
 
     /// Whether it lies below the Python packages, where `lock` and every step see it.
@@ -75,9 +75,9 @@ impl Copy {
         );
         ensure!(self.tree.is_none(), "`tree` belongs in the lock");
         if let Some(owner) = &mut self.owner
-            && user.is_some_and(|user| [user, &format!("{user}:{user}")].contains(&owner.0.as_str()))
+            && user.is_some_and(|user| [user, &format!("{user}:{user}")].contains(&owner.as_str()))
         {
-            owner.0 = Self::USER.into();
+            *owner = Self::USER.parse()?;
         }
         ensure!(!self.belongs_to_user() || user.is_some(), "it is to be the user's, but there is no [user]");
         ensure!(

@@ -2,7 +2,12 @@
 
 use std::path::Path;
 
-use super::{Sections, schema};
+use schemars::Schema;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use serde_json::Value;
+
+use super::{SCHEMA, Sections};
 use crate::util::{files, text};
 
 fn repository() -> &'static Path {
@@ -27,9 +32,33 @@ fn the_manifests_in_the_docs_are_valid() {
     assert!(count >= 5, "{count}");
 }
 
+/// Gives each key of `schema` its description in `committed`, and lists those that have none.
+fn describe(schema: &mut Value, committed: &Value, path: &str, missing: &mut Vec<String>) {
+    for (name, part) in schema.as_object_mut().into_iter().flatten() {
+        describe(part, &committed[name], &format!("{path}/{name}"), missing);
+        if path.ends_with("/properties") {
+            part["description"] = committed[name]["description"].as_str().unwrap_or_default().into();
+            missing.extend((part["description"] == "").then(|| format!("{path}/{name}")));
+        }
+    }
+}
+
 #[test]
-fn the_committed_schema_is_current() {
-    let committed: serde_json::Value =
-        serde_json::from_str(&text::read(&repository().join("docs/manifest.schema.json")).unwrap()).unwrap();
-    assert!(committed == *schema().as_value(), "run `mlimg schema >docs/manifest.schema.json`");
+fn the_schema_follows_the_types_and_describes_every_key() {
+    // The types' comments are for maintainers, and their defaults often stand for "unset".
+    let plain = RecursiveTransform(|schema: &mut Schema| {
+        for key in ["title", "description", "default", "writeOnly", "uniqueItems", "format"] {
+            schema.remove(key);
+        }
+    });
+    let generator = SchemaSettings::draft07().with_transform(plain).into_generator();
+    let (mut schema, mut missing) = (generator.into_root_schema_for::<Sections>().to_value(), Vec::new());
+    let committed: Value = serde_json::from_str(SCHEMA).unwrap();
+    schema["title"] = "mlimg manifest".into();
+    describe(&mut schema, &committed, "", &mut missing);
+    if std::env::var_os("UPDATE_SCHEMA").is_some() {
+        std::fs::write(repository().join("docs/manifest.schema.json"), format!("{schema:#}\n")).unwrap();
+    }
+    assert!(schema == committed, "run `UPDATE_SCHEMA=1 cargo test --lib schema`");
+    assert!(missing.is_empty(), "write a description in docs/manifest.schema.json for {missing:?}");
 }

@@ -4,7 +4,6 @@ mod copy;
 #[cfg(test)]
 mod documents;
 mod pip;
-mod schema;
 mod sections;
 mod source;
 mod step;
@@ -26,10 +25,12 @@ use crate::store::Digest;
 use crate::util::{Problem, files, text};
 pub use copy::Copy;
 pub use pip::{Pip, PipInputs};
-pub use schema::schema;
 pub use sections::{Apt, Base, Codec, GpuChecks, ImageSettings, Repository, Run, Verify};
 pub use step::{Provided, Step};
 pub use values::{ImageName, PythonGlob, Timeout, Variable};
+
+/// A test keeps it in step with these types, and sees that every key has a description.
+pub const SCHEMA: &str = include_str!("../../docs/manifest.schema.json");
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

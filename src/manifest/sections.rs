@@ -119,9 +119,10 @@ impl TryFrom<RepositoryKeys> for Repository {
 
     fn try_from(RepositoryKeys { url, suite, components, key, trusted }: RepositoryKeys) -> Result<Self> {
         ensure!(key.is_some() != trusted, "a repository needs either `key` or `trusted = true`");
-        let is_flat = suite.0.ends_with('/');
+        let is_flat = suite.as_str().ends_with('/');
         ensure!(!is_flat || components.is_none(), "a flat repository, whose suite ends in a slash, has no components");
-        let components = components.unwrap_or_else(|| if is_flat { Vec::new() } else { vec![Word("main".into())] });
+        let components =
+            components.unwrap_or_else(|| if is_flat { Vec::new() } else { Vec::from_iter("main".parse()) });
         Ok(Self { url, suite, components, key })
     }
 }

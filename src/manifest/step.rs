@@ -1,7 +1,6 @@
 //! `[[step]]`. The manifest has it with the tools that are wished for, the lock with their pins.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
@@ -64,7 +63,8 @@ impl Step {
 }
 
 /// `NAME==VERSION`
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, derive_more::Display)]
+#[display("{name}=={version}")]
 pub struct Provided {
     pub name: PackageName,
     pub version: Version,
@@ -78,12 +78,6 @@ impl FromStr for Provided {
             Some(Self { name: name.trim().parse().ok()?, version: version.trim().parse().ok()? })
         };
         text.split_once("==").and_then(parse).with_context(|| format!("`{text}` is not NAME==VERSION"))
-    }
-}
-
-impl fmt::Display for Provided {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}=={}", self.name, self.version)
     }
 }
 

@@ -1,43 +1,15 @@
 //! The kinds of value that manifest keys take, each checked where it is read.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use jiff::SignedDuration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::sandbox::Limit;
-use crate::util::serde_as_text;
-
-/// Declares a string that is checked when it is read.
-macro_rules! checked_text {
-    ($(#[$doc:meta])* $name:ident, $expected:literal, $is_valid:expr) => {
-        $(#[$doc])*
-        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-        pub struct $name(pub(super) String);
-
-        impl FromStr for $name {
-            type Err = anyhow::Error;
-
-            fn from_str(text: &str) -> Result<Self> {
-                let is_valid: fn(&str) -> bool = $is_valid;
-                ensure!(is_valid(text), "`{text}` is not {}", $expected);
-                Ok(Self(text.to_owned()))
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str(&self.0)
-            }
-        }
-
-        serde_as_text!($name);
-    };
-}
+use crate::util::{checked_text, serde_as_text};
 
 checked_text!(ImageName, "an image name: use lower-case letters and digits, joined by one of `-_./`", |text| {
     text.split(['-', '_', '.', '/'])
@@ -160,7 +132,7 @@ impl From<Timeout> for String {
 }
 
 /// A glob for package names. In Python's, `-`, `_` and `.` are one character.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub struct Glob<const IS_PYTHON: bool>(glob::Pattern);
 
 pub type DebGlob = Glob<false>;
@@ -177,12 +149,6 @@ impl<const IS_PYTHON: bool> FromStr for Glob<IS_PYTHON> {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         if IS_PYTHON { text.replace(['_', '.'], "-") } else { text.to_owned() }.to_lowercase().parse().map(Self)
-    }
-}
-
-impl<const IS_PYTHON: bool> fmt::Display for Glob<IS_PYTHON> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
     }
 }
 

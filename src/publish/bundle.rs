@@ -9,15 +9,14 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::assemble::{self, keep_copied};
 use crate::layer::{END_OF_ARCHIVE, Entry, Kind, Tree, decompress, padding};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::python::index::Indexes;
 use crate::source::{Files, Sources};
-use crate::stage::{Stage, keep_copied};
 use crate::store::{Blob, Store};
-use crate::util::progress::Task;
-use crate::util::{Problem, files};
+use crate::util::{Problem, files, progress::Task};
 use crate::{apt, image, python};
 
 const VERSION: u32 = 1;
@@ -37,9 +36,10 @@ struct Table {
 /// Returns how many bytes of inputs it has. `folder` is the lock's.
 pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Result<u64> {
     let (store, mut lock, mut blobs) = (machine.store, lock.clone(), Vec::new());
+    let sources = Sources::fetch(machine, &lock.sources, folder)?;
     let (mut layers, mut tree) = (Vec::new(), Tree::default());
     if let Some(digest) = lock.base.digest {
-        let base = Stage::base(machine, &lock, folder)?;
+        let base = assemble::start(machine, &lock, folder, &sources)?;
         (layers, tree) = (base.image.layers, base.tree);
         blobs.extend(image::blobs_of(&store.read(&digest)?)?.into_iter().chain(store.find(&digest)));
     }
@@ -47,7 +47,6 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
         apt::fetch(machine, plan, &layers, &tree)?;
         blobs.extend(plan.packages.iter().map(|deb| deb.blob()));
     }
-    let sources = Sources::fetch(machine, &lock.sources, folder)?;
     python::fetch_all(lock.pins(), &Indexes::new(machine), &sources, folder)?;
     blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(|pin| Blob { digest: pin.sha256, size: pin.size }));
     let mut copies = Vec::new();
@@ -105,11 +104,11 @@ pub fn import(store: &Store, path: &Path) -> Result<Lock> {
                 store.put_expected(entry, &blob.digest).context("a file in it is damaged")?;
             }
         }
-        table.sources.into_iter().try_for_each(|files| files.vetted(store)?.keep(store).map(drop))?;
+        table.sources.into_iter().try_for_each(|files| files.validated(store)?.keep(store).map(drop))?;
         table
             .copies
             .into_iter()
-            .try_for_each(|(files, name)| keep_copied(store, files.vetted(store)?, &name).map(drop))?;
+            .try_for_each(|(files, name)| keep_copied(store, files.validated(store)?, &name).map(drop))?;
         Lock::parse(&path.to_string_lossy(), &table.lock)
     };
     read().with_context(|| format!("cannot use the bundle {}", path.display()))

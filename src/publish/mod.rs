@@ -14,11 +14,11 @@ use oci_spec::distribution::Reference;
 use serde_json::{Value, json};
 
 use crate::image::{self, INDEX_TYPE, Image};
+use crate::installed::Contents;
 use crate::machine::Machine;
 use crate::registry::{Artifact, Destination};
-use crate::stage::contents::Contents;
 use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
-use crate::util::{Problem, held};
+use crate::util::{Problem, held, parallel};
 
 /// A push to some tags, in one repository or several.
 pub struct Push {
@@ -48,19 +48,9 @@ impl Push {
     pub fn send_early(&self, store: &Store, layers: Receiver<Blob>) {
         let layers = Mutex::new(layers);
         let next = || held(&layers).recv().ok().filter(|_| !self.is_abandoned.load(Ordering::Relaxed));
-        std::thread::scope(|scope| {
-            for _ in 0..PARALLEL_TRANSFERS {
-                scope.spawn(|| {
-                    std::iter::from_fn(next)
-                        .try_for_each(|blob| {
-                            self.repositories
-                                .iter()
-                                .try_for_each(|(destination, _)| destination.send_blob(store, &blob))
-                        })
-                        .ok()
-                });
-            }
-        });
+        let send = |blob| self.repositories.iter().try_for_each(|(destination, _)| destination.send_blob(store, &blob));
+        let sender = |(): &()| std::iter::from_fn(next).try_for_each(send);
+        parallel::map(PARALLEL_TRANSFERS, &[(); PARALLEL_TRANSFERS], sender).ok();
     }
 
     /// Keeps `send_early` from starting on more layers.
@@ -73,11 +63,8 @@ impl Push {
         let store = machine.store;
         let top = if let [(only, _)] = images { store.read(only)? } else { index(store, images)? };
         let digest = Digest::of(&top);
-        if let Some(other) = self
-            .repositories
-            .iter()
-            .flat_map(|(_, references)| references)
-            .find(|reference| reference.digest().is_some_and(|stated| stated != digest.to_string()))
+        let mut all = self.repositories.iter().flat_map(|(_, references)| references);
+        if let Some(other) = all.find(|reference| reference.digest().is_some_and(|stated| stated != digest.to_string()))
         {
             bail!(Problem::usage(format!("the image is {digest}, so it cannot be pushed as {other}")));
         }
@@ -97,6 +84,7 @@ impl Push {
                 tracing::info!("Pushed {reference}");
             }
         }
+        tracing::info!("Uploaded {}", indicatif::HumanBytes(self.uploaded()));
         Ok(digest)
     }
 
@@ -132,9 +120,7 @@ fn attestations(machine: &Machine, digest: &Digest, image: &Image) -> Result<Vec
     let contents = Contents::of(machine, image)?;
     let sboms = [sbom::Format::Spdx, sbom::Format::Cyclonedx]
         .map(|format| (format.media_type(), format.write(digest, &contents)));
-    // An image that another tool built on one of mlimg's has a lock that does not describe it.
-    let lock =
-        contents.lock.as_ref().filter(|_| image.origins().last().is_some_and(|origin| origin.starts_with("mlimg: ")));
+    let lock = contents.lock.as_ref().filter(|_| contents.lock_is_complete);
     let system = contents.system.as_ref().map_or("debian", |(id, _)| id);
     let provenance = lock.map(|lock| (provenance::MEDIA_TYPE, provenance::statement(digest, lock, system)));
     sboms.into_iter().chain(provenance).map(|(kind, value)| document(machine.store, kind, &value)).collect()

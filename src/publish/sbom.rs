@@ -1,10 +1,10 @@
 //! An image's packages as SPDX 2.3 and CycloneDX 1.6. The same image gives the same bytes.
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use packageurl::PackageUrl;
 use serde_json::{Value, json};
 
 use crate::image::CREATED;
-use crate::stage::contents::Contents;
+use crate::installed::Contents;
 use crate::store::Digest;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -20,16 +20,17 @@ struct Package {
     sha256: Option<Digest>,
 }
 
-/// A package URL. Qualifiers are given in the order of their keys, and empty ones are left out.
+/// A package URL, for a `kind` such as `pypi` or `deb/debian`. Empty parts are left out.
 pub fn purl(kind: &str, name: &str, version: &str, qualifiers: &[(&str, &str)]) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~').remove(b':');
-    let escape = |text| utf8_percent_encode(text, ESCAPED);
-    let mut url =
-        format!("pkg:{kind}/{}{}{}", escape(name), if version.is_empty() { "" } else { "@" }, escape(version));
-    for (position, (key, value)) in qualifiers.iter().filter(|(_, value)| !value.is_empty()).enumerate() {
-        url += &format!("{}{key}={}", if position == 0 { '?' } else { '&' }, escape(value));
-    }
-    url
+    let (kind, namespace) = kind.split_once('/').unwrap_or((kind, ""));
+    let Ok(mut url) = PackageUrl::new(kind, name) else { return String::new() };
+    (!namespace.is_empty()).then(|| url.with_namespace(namespace).is_ok());
+    (!version.is_empty()).then(|| url.with_version(version).is_ok());
+    qualifiers
+        .iter()
+        .filter(|(_, value)| !value.is_empty())
+        .for_each(|(key, value)| drop(url.add_qualifier(*key, *value)));
+    url.to_string()
 }
 
 fn packages(contents: &Contents) -> Vec<Package> {

@@ -7,13 +7,11 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result};
 
 use super::layout::Content;
-use super::{Layout, Scheme, Wheel, python_job};
-use crate::image::Image;
-use crate::layer::FORMAT;
+use super::{Layout, Scheme, Wheel};
+use crate::layer::Layer;
 use crate::machine::Machine;
+use crate::sandbox::Job;
 use crate::store::Blob;
-
-pub const COMPILER: &str = include_str!("compile.py");
 
 /// One wheel's bytecode, kept in one blob.
 pub struct Bytecode {
@@ -28,7 +26,15 @@ pub struct Compiled {
 }
 
 impl Bytecode {
-    pub fn of(machine: &Machine, image: &Image, scheme: &Scheme, layout: &Layout, wheel: &Wheel) -> Result<Self> {
+    /// `job` runs the format's bytecode script on `layers`.
+    pub fn of(
+        machine: &Machine,
+        layers: &[Layer],
+        job: &Job,
+        scheme: &Scheme,
+        layout: &Layout,
+        wheel: &Wheel,
+    ) -> Result<Self> {
         let sources: Vec<_> = layout.files.values().filter(|file| file.logical.ends_with(".py")).collect();
         let compile = || {
             if sources.is_empty() {
@@ -48,13 +54,10 @@ impl Bytecode {
             }
             let mut input = input.into_inner()?;
             input.rewind()?;
-            let job = python_job(image).running([&scheme.executable, "-S", "-W", "ignore", "-c", COMPILER, "pack"]);
-            let output =
-                machine.sandbox.output_with_input(&image.layers, &job, input)?.require("compiling bytecode")?;
+            let output = machine.sandbox.collect(layers, job, input.into(), None)?.0.require("compiling bytecode")?;
             machine.store.put(output.stdout)
         };
-        let key =
-            (FORMAT, &image.layers, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
+        let key = (layers, job, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
         let is_usable = |pack: &Blob| machine.reuses_results && machine.store.has(pack);
         let pack = machine.store.open_blob(&machine.store.memoize("bytecode", &key, is_usable, compile)?.digest)?;
 

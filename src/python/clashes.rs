@@ -8,42 +8,10 @@ use super::PackageName;
 use crate::util::{Problem, text};
 
 /// Names that a project's checkout has at its top, and that reach a wheel when its build takes in too much.
-const STRAY_NAMES: &[&str] = &[
-    "__init__",
-    "__pycache__",
-    "benchmark",
-    "benchmarks",
-    "build",
-    "build_backend",
-    "build_utils",
-    "conftest",
-    "doc",
-    "docs",
-    "example",
-    "examples",
-    "licenses",
-    "noxfile",
-    "samples",
-    "scripts",
-    "setup",
-    "test",
-    "tests",
-    "versioneer",
-];
-const DOCUMENTS: &[&str] = &[
-    "authors",
-    "changelog",
-    "changes",
-    "contributing",
-    "copying",
-    "history",
-    "licence",
-    "license",
-    "notice",
-    "readme",
-];
-const PROJECT_FILES: &[&str] =
-    &["pyproject.toml", "setup.cfg", "tox.ini", "manifest.in", "requirements.txt", "py.typed"];
+const STRAY_NAMES: &str = "__init__ __pycache__ benchmark benchmarks build build_backend build_utils conftest doc \
+    docs example examples licenses noxfile samples scripts setup test tests versioneer";
+const DOCUMENTS: &str = "authors changelog changes contributing copying history licence license notice readme";
+const PROJECT_FILES: &str = "pyproject.toml setup.cfg tox.ini manifest.in requirements.txt py.typed";
 
 /// One package's bytes for a path.
 #[derive(Debug, Clone)]
@@ -121,12 +89,13 @@ impl Rules<'_> {
         let (top, is_in_folder) = inner.split_once('/').map_or((inner.as_str(), false), |(top, _)| (top, true));
         let module = top.trim_end_matches(".py");
         let is_document = !is_in_folder
-            && (PROJECT_FILES.contains(&top)
-                || DOCUMENTS.iter().any(|name| top.starts_with(name))
+            && (PROJECT_FILES.split(' ').any(|name| name == top)
+                || DOCUMENTS.split(' ').any(|name| top.starts_with(name))
                     && !top.ends_with(".py")
                     && !top.ends_with(".so"));
         // A package named `examples` means to have that folder.
-        (is_document || STRAY_NAMES.contains(&module)) && packages.iter().all(|name| name.as_dist_info_name() != module)
+        (is_document || STRAY_NAMES.split(' ').any(|name| name == module))
+            && packages.iter().all(|name| name.as_dist_info_name() != module)
     }
 }
 

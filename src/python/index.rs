@@ -1,6 +1,5 @@
 //! The files that indexes and find-links pages offer.
 
-use std::fmt;
 use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -19,37 +18,27 @@ use crate::store::{Blob, Digest};
 use crate::util::{Problem, WebUrl, files, held};
 
 /// Somewhere that files are listed.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Shelf {
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+pub enum Listing {
     /// The index that this machine is set up to use.
+    #[display("the default index")]
     Default,
     Index(WebUrl),
     /// A page or a folder with any packages' files.
     Links(Link),
     /// Not a list: the file was named directly.
+    #[display("the named file")]
     Direct,
     /// Not a file either: a project in a source.
     Project(Place),
 }
 
-impl fmt::Display for Shelf {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => formatter.write_str("the default index"),
-            Self::Index(url) => url.fmt(formatter),
-            Self::Links(link) => link.fmt(formatter),
-            Self::Direct => formatter.write_str("the named file"),
-            Self::Project(place) => place.fmt(formatter),
-        }
-    }
-}
-
 #[derive(Debug, Clone)]
-pub struct Offer {
+pub struct PackageFile {
     pub file_name: String,
     pub parsed: FileName,
     pub link: Link,
-    pub shelf: Shelf,
+    pub listing: Listing,
     pub sha256: Option<Digest>,
     pub size: Option<u64>,
     pub requires_python: Option<String>,
@@ -61,9 +50,9 @@ pub struct Offer {
     stored: Arc<OnceLock<Blob>>,
 }
 
-impl Offer {
+impl PackageFile {
     /// `None` unless the link leads to a wheel or a source archive.
-    pub fn new(link: Link, shelf: Shelf) -> Option<Self> {
+    pub fn new(link: Link, listing: Listing) -> Option<Self> {
         let (link, sha256) = match link {
             Link::Url(url) => {
                 let (address, fragment) = url.url().as_str().split_once('#').unwrap_or((url.url().as_str(), ""));
@@ -71,12 +60,12 @@ impl Offer {
             }
             path @ Link::Path(_) => (path, None),
         };
-        Some(Self { sha256, ..Self::bare(FileName::parse(&link.file_name())?, link, shelf) })
+        Some(Self { sha256, ..Self::bare(FileName::parse(&link.file_name())?, link, listing) })
     }
 
     /// `tree` has the digest of the source's files.
     pub fn of_project(parsed: FileName, place: &Place, tree: Blob) -> Self {
-        let offer = Self::bare(parsed, Link::Path(place.to_string().into()), Shelf::Project(place.clone()));
+        let offer = Self::bare(parsed, Link::Path(place.to_string().into()), Listing::Project(place.clone()));
         Self {
             file_name: place.to_string(),
             sha256: Some(tree.digest),
@@ -86,13 +75,13 @@ impl Offer {
         }
     }
 
-    fn bare(parsed: FileName, link: Link, shelf: Shelf) -> Self {
+    fn bare(parsed: FileName, link: Link, listing: Listing) -> Self {
         let (sha256, size, requires_python, uploaded, is_yanked, has_sidecar, stored) = Default::default();
         Self {
             file_name: link.file_name(),
             parsed,
             link,
-            shelf,
+            listing,
             sha256,
             size,
             requires_python,
@@ -122,7 +111,7 @@ impl Offer {
 pub struct Indexes<'a> {
     pub machine: &'a Machine<'a>,
     default: Mutex<Option<WebUrl>>,
-    link_pages: Mutex<Vec<(WebUrl, Vec<Offer>)>>,
+    link_pages: Mutex<Vec<(WebUrl, Vec<PackageFile>)>>,
 }
 
 impl<'a> Indexes<'a> {
@@ -130,25 +119,26 @@ impl<'a> Indexes<'a> {
         Self { machine, default: Mutex::new(machine.settings.index.clone()), link_pages: Mutex::default() }
     }
 
-    pub fn files(&self, shelf: &Shelf, name: &PackageName) -> Result<Vec<Offer>> {
-        let mut offers = match shelf {
-            Shelf::Default => self.page(&self.default()?.below(&format!("{name}/"))?, shelf)?,
-            Shelf::Index(index) => self.page(&index.below(&format!("{name}/"))?, shelf)?,
-            Shelf::Links(Link::Url(url)) => {
+    pub fn files(&self, listing: &Listing, name: &PackageName) -> Result<Vec<PackageFile>> {
+        let mut offers = match listing {
+            Listing::Default => self.page(&self.default()?.below(&format!("{name}/"))?, listing)?,
+            Listing::Index(index) => self.page(&index.below(&format!("{name}/"))?, listing)?,
+            Listing::Links(Link::Url(url)) => {
                 let mut pages = held(&self.link_pages);
                 if !pages.iter().any(|(known, _)| known == url) {
-                    pages.push((url.clone(), self.page(url, shelf)?));
+                    pages.push((url.clone(), self.page(url, listing)?));
                 }
                 let offers = pages.iter().filter(|(known, _)| known == url).flat_map(|(_, offers)| offers);
                 offers.filter(|offer| offer.parsed.name == *name).cloned().collect()
             }
-            Shelf::Links(Link::Path(folder)) if !folder.is_dir() => {
+            Listing::Links(Link::Path(folder)) if !folder.is_dir() => {
                 anyhow::bail!(Problem::usage(format!("the find-links folder {} does not exist", folder.display())))
             }
-            Shelf::Links(Link::Path(folder)) => {
-                files::list(folder).into_iter().filter_map(|path| Offer::new(Link::Path(path), shelf.clone())).collect()
-            }
-            Shelf::Direct | Shelf::Project(_) => Vec::new(),
+            Listing::Links(Link::Path(folder)) => files::list(folder)
+                .into_iter()
+                .filter_map(|path| PackageFile::new(Link::Path(path), listing.clone()))
+                .collect(),
+            Listing::Direct | Listing::Project(_) => Vec::new(),
         };
         offers.retain(|offer| offer.parsed.name == *name);
         Ok(offers)
@@ -167,7 +157,7 @@ impl<'a> Indexes<'a> {
         Ok(known.insert(address.parse().context("this machine's default Python index cannot be used")?).clone())
     }
 
-    fn page(&self, url: &WebUrl, shelf: &Shelf) -> Result<Vec<Offer>> {
+    fn page(&self, url: &WebUrl, listing: &Listing) -> Result<Vec<PackageFile>> {
         let accept = HeaderValue::from_static("application/vnd.pypi.simple.v1+json, text/html;q=0.1");
         let response = self.machine.http.get(url, &HeaderMap::from_iter([(ACCEPT, accept)]))?;
         // An index that is a storage bucket answers 403 for a name that it lacks.
@@ -175,7 +165,7 @@ impl<'a> Indexes<'a> {
             response.headers().contains_key("x-amz-request-id") || response.headers().contains_key("x-amz-cf-id");
         let is_absent =
             response.status() == StatusCode::NOT_FOUND || (response.status() == StatusCode::FORBIDDEN && is_bucket);
-        if is_absent && !matches!(shelf, Shelf::Links(_)) {
+        if is_absent && !matches!(listing, Listing::Links(_)) {
             return Ok(Vec::new());
         }
         let base = response.url().clone();
@@ -183,10 +173,12 @@ impl<'a> Indexes<'a> {
         let body = String::from_utf8_lossy(&body);
         let rows = if body.trim_start().starts_with('{') { json_rows(&body) } else { html_rows(&body) };
         let offer = |row: Row| {
-            let offer =
-                Offer::new(Link::Url(WebUrl::foreign(base.join(&row.url).ok()?.as_str()).ok()?), shelf.clone())?;
+            let offer = PackageFile::new(
+                Link::Url(WebUrl::foreign(base.join(&row.url).ok()?.as_str()).ok()?),
+                listing.clone(),
+            )?;
             let is_set = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
-            Some(Offer {
+            Some(PackageFile {
                 sha256: row.hashes["sha256"].as_str().and_then(|hex| hex.parse().ok()).or(offer.sha256),
                 size: row.size,
                 requires_python: row.requires_python,

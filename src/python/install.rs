@@ -9,18 +9,17 @@ use anyhow::{Context, Result};
 use super::bytecode::{Bytecode, Compiled};
 use super::layout::Content;
 use super::wheel::Member;
-use super::{Layout, Scheme, Wheel};
+use super::{Layout, Scheme, Wheel, python_job};
+use crate::format::Format;
 use crate::image::Image;
-use crate::layer::{Entry, FORMAT, Kind, Layer, LayerWriter, Tree};
+use crate::layer::{Entry, Kind, Layer, LayerWriter, Tree};
 use crate::machine::Machine;
+use crate::sandbox::Job;
 use crate::util::progress::Task;
-
-/// Members of this size and more keep their deflate stream. Smaller ones compress better together
-/// with their neighbours. This is part of the image format.
-const SPLICED_FROM: u64 = 4 << 10;
 
 pub struct Installer<'a> {
     pub machine: &'a Machine<'a>,
+    pub format: Format,
     /// The image below the wheels, and its tree without the packages that were taken out.
     pub image: &'a Image,
     pub tree: &'a Tree,
@@ -39,9 +38,14 @@ impl Installer<'_> {
     /// `deleted` is what was taken out of the tree, on which the folders' modes may depend.
     pub fn layer(&self, layouts: &[&Layout], deleted: &[PathBuf], label: &str) -> Result<Layer> {
         let wheels: Vec<_> = layouts.iter().map(|layout| (layout.wheel, &layout.yielded)).collect();
-        let key = (FORMAT, &self.image.layers, deleted, self.scheme, self.bytecode, wheels);
+        let key = (self.format.key(), &self.image.layers, deleted, self.scheme, self.compiler(), wheels);
         let is_usable = |layer: &Layer| self.machine.reuses_results && self.machine.store.has(&layer.blob);
         self.machine.store.memoize("wheels", &key, is_usable, || self.write(layouts, label))
+    }
+
+    fn compiler(&self) -> Option<Job> {
+        let command = [&self.scheme.executable, "-S", "-W", "ignore", "-c", self.format.bytecode_script, "pack"];
+        self.bytecode.then(|| python_job(self.image).running(command))
     }
 
     fn write(&self, layouts: &[&Layout], label: &str) -> Result<Layer> {
@@ -50,7 +54,9 @@ impl Installer<'_> {
         let mut opened = Vec::new();
         for layout in layouts {
             let wheel = Wheel::open(self.machine.store, &layout.wheel)?;
-            let bytecode = self.bytecode.then(|| Bytecode::of(self.machine, self.image, self.scheme, layout, &wheel));
+            let bytecode = self
+                .compiler()
+                .map(|job| Bytecode::of(self.machine, &self.image.layers, &job, self.scheme, layout, &wheel));
             opened.push((
                 *layout,
                 wheel,
@@ -88,7 +94,7 @@ impl Installer<'_> {
                 Source::Bytes(bytes) => writer.append(entry, bytes.as_slice())?,
                 Source::Compiled(bytecode, file) => writer.append(entry, bytecode.content(file)?)?,
                 Source::Member(layout, wheel, member) => {
-                    append_member(&mut writer, entry, wheel, member)
+                    append_member(&mut writer, entry, wheel, member, self.format)
                         .with_context(|| format!("cannot install /{} from {}", entry.path.display(), layout.name))?;
                     task.advance(member.size);
                 }
@@ -98,8 +104,14 @@ impl Installer<'_> {
     }
 }
 
-fn append_member(writer: &mut LayerWriter, entry: &Entry, wheel: &Wheel, member: &Member) -> Result<()> {
-    if member.is_deflated && member.size >= SPLICED_FROM {
+fn append_member(
+    writer: &mut LayerWriter,
+    entry: &Entry,
+    wheel: &Wheel,
+    member: &Member,
+    format: Format,
+) -> Result<()> {
+    if member.is_deflated && member.size >= format.spliced_from {
         writer.append_deflated(entry, wheel.raw(member)?, member.crc)
     } else {
         writer.append(entry, io::Read::take(wheel.content(member)?, member.size.saturating_add(1)))

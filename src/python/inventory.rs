@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::tags::Abi;
 use super::{ExtraName, Metadata, PackageName, Requirement, Version};
 use crate::image::Image;
-
 use crate::machine::Machine;
 use crate::sandbox::{Job, Output};
 use crate::util::{Problem, text};
@@ -119,7 +118,9 @@ impl Inventory {
 }
 
 /// A requirement of one installed package that the others do not meet.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
+#[display("{package} needs {}, but the image has {}", requirement.bare(),
+    found.as_ref().map_or("none".into(), Version::to_string))]
 pub struct Unmet {
     pub package: PackageName,
     pub requirement: Requirement,
@@ -130,13 +131,6 @@ impl Unmet {
     /// How the lock lists it among those that are known.
     pub fn key(&self) -> String {
         format!("{} needs {}", self.package, self.requirement.name)
-    }
-}
-
-impl std::fmt::Display for Unmet {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let found = self.found.as_ref().map_or("none".to_owned(), Version::to_string);
-        write!(formatter, "{} needs {}, but the image has {found}", self.package, self.requirement.bare())
     }
 }
 

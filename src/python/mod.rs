@@ -19,7 +19,6 @@ mod tags;
 pub mod uv;
 mod wheel;
 
-pub use bytecode::COMPILER;
 pub use install::Installer;
 pub use inventory::{Distribution, Inventory, Scheme, Unmet, python_job, unmet};
 pub use layout::Layout;

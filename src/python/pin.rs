@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::index::{Indexes, Shelf};
+use super::index::{Indexes, Listing};
 use super::{FileName, Link, PackageName, Scheme, Unmet, Version};
 use crate::http::Download;
 use crate::source::{Place, Sources};
@@ -133,29 +133,22 @@ impl Pin {
             }
             machine.http.require_network()?;
             let url = self.url.clone().map_or_else(|| self.locate(indexes, again), Ok)?;
-            Download { label: &self.file, digest: Some(self.sha256), size: Some(self.size) }.get(
-                &machine.http,
-                machine.store,
-                &url,
-            )
+            let download = Download { label: &self.file, digest: Some(self.sha256), size: Some(self.size) };
+            download.get(&machine.http, machine.store, &url)
         };
         fetch().map(drop).with_context(|| format!("cannot get {} {}", self.name, self.version))
     }
 
     fn locate(&self, indexes: &Indexes, hint: impl Fn() -> String) -> Result<WebUrl> {
-        let shelf = match (&self.index, &self.find_links) {
-            (Some(index), _) => Shelf::Index(index.clone()),
-            (_, Some(page)) => Shelf::Links(Link::Url(page.clone())),
-            _ => Shelf::Default,
+        let listing = match (&self.index, &self.find_links) {
+            (Some(index), _) => Listing::Index(index.clone()),
+            (_, Some(page)) => Listing::Links(Link::Url(page.clone())),
+            _ => Listing::Default,
         };
-        match indexes
-            .files(&shelf, &self.name)?
-            .into_iter()
-            .find(|file| file.file_name == self.file)
-            .map(|file| file.link)
-        {
+        let found = indexes.files(&listing, &self.name)?.into_iter().find(|file| file.file_name == self.file);
+        match found.map(|file| file.link) {
             Some(Link::Url(url)) => Ok(url),
-            _ => bail!(Problem::failed(format!("{shelf} no longer offers {}", self.file)).hint(hint())),
+            _ => bail!(Problem::failed(format!("{listing} no longer offers {}", self.file)).hint(hint())),
         }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rawzip::{ReaderAt, ZipLocator};
 use reqwest::header::CONTENT_RANGE;
 
-use super::index::Offer;
+use super::index::PackageFile;
 use super::{Link, Metadata, Wheel};
 use crate::http::{self, Http};
 use crate::util::WebUrl;
@@ -15,7 +15,7 @@ use crate::util::WebUrl;
 const WINDOW: u64 = 1 << 20;
 
 /// From the index's sidecar file, or else by ranges. An error means: download the wheel.
-pub fn remote_metadata(http: &Http, offer: &Offer) -> Result<Metadata> {
+pub fn remote_metadata(http: &Http, offer: &PackageFile) -> Result<Metadata> {
     let Link::Url(url) = &offer.link else { anyhow::bail!("it is a local file") };
     if offer.has_sidecar {
         let mut sidecar = url.url().clone();

@@ -14,9 +14,10 @@ use crate::source::{GitLink, Place};
 use crate::util::{WebUrl, serde_as_text, text};
 
 /// Where a file, or a list of files, is.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Link {
     Url(WebUrl),
+    #[display("{}", _0.display())]
     Path(PathBuf),
 }
 
@@ -51,19 +52,10 @@ impl FromStr for Link {
     }
 }
 
-impl fmt::Display for Link {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Url(url) => url.fmt(formatter),
-            Self::Path(path) => path.display().fmt(formatter),
-        }
-    }
-}
-
 serde_as_text!(Link);
 
 /// A folder with a Python project, or a package's file, in a source.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
 pub enum Project {
     Git(GitLink),
     Place(Place),
@@ -84,15 +76,6 @@ impl Project {
         } else {
             None
         })
-    }
-}
-
-impl fmt::Display for Project {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Git(link) => link.fmt(formatter),
-            Self::Place(place) => place.fmt(formatter),
-        }
     }
 }
 

@@ -8,8 +8,6 @@ use crate::source::{self, Files, Place, Sources};
 use crate::store::{Digest, Store};
 use crate::util::Problem;
 
-/// Runs a hook of a build backend; see its own description.
-pub const DRIVER: &str = include_str!("backend.py");
 /// Where the build requirements are installed.
 pub const TOOLS: &str = "/mlimg-build";
 

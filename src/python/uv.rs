@@ -8,8 +8,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{PackageName, Version};
 use crate::store::Store;
-use crate::util::{Problem, text};
-use crate::util::{child, progress::Task};
+use crate::util::{Problem, child, progress::Task, text};
 
 /// Installed into the store where this machine has no uv, or one older than `OLDEST`.
 const PINNED: &str = "0.13.15";

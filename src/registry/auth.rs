@@ -62,8 +62,8 @@ impl Authenticator {
         let is_own_challenge =
             |reply: &Response| reply.status() == StatusCode::UNAUTHORIZED && reply.url().origin() == url.url().origin();
         let challenge = || {
-            let door: WebUrl = url.url().join("/v2/")?.as_str().parse()?;
-            self.http.send(&door, |client| client.get(door.url().clone()))
+            let root: WebUrl = url.url().join("/v2/")?.as_str().parse()?;
+            self.http.send(&root, |client| client.get(root.url().clone()))
         };
         let (stale, mut grant) = {
             let known = current().clone();

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::{Artifact, Destination, note_sighting};
+use super::{Artifact, Destination, note_repository};
 use crate::image::blobs_of;
 use crate::store::{Digest, SharedResults, Store, Supplier};
 use crate::util::held;
@@ -48,11 +48,11 @@ impl Cache {
             let [_config, value, named @ ..] = blobs.as_slice() else { bail!("it holds no result") };
             for blob in named {
                 if LAYERS.contains(&kind) && endpoint.has(&format!("blobs/{}", blob.digest))? {
-                    store.promise(*blob, endpoint.clone())
+                    store.defer(*blob, endpoint.clone())
                 } else {
                     endpoint.supply(store, blob)?
                 }
-                note_sighting(store, blob, endpoint)?;
+                note_repository(store, blob, endpoint)?;
             }
             endpoint.supply(store, value)?;
             Ok(zstd::decode_all(store.open_blob(&value.digest)?)?)

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::endpoint::{ATTEMPTS, Endpoint};
 use super::upload::{Upload, WHOLE};
-use super::{note_sighting, sightings};
+use super::{known_repositories, note_repository};
 use crate::http::{self, Http};
 use crate::image::{INDEX_TYPE, MANIFEST_TYPE, describe_manifest, sorted_json};
 use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
@@ -63,7 +63,7 @@ impl Destination {
                 self.uploaded.fetch_add(blob.size, Ordering::Relaxed);
             }
             *is_present = true;
-            note_sighting(store, blob, &self.endpoint)?;
+            note_repository(store, blob, &self.endpoint)?;
         }
         Ok(())
     }
@@ -75,18 +75,14 @@ impl Destination {
 
     /// Whether the registry took the blob from another of its repositories.
     fn mount(&self, store: &Store, blob: &Blob) -> bool {
-        let (places, host) = (sightings(store, blob), format!("{}/", self.endpoint.host));
+        let (places, host) = (known_repositories(store, blob), format!("{}/", self.endpoint.host));
         let others = places
             .iter()
             .filter_map(|place| place.strip_prefix(&host))
             .filter(|other| *other != self.endpoint.repository);
         others.take(3).any(|other| {
-            let reply = self.endpoint.also_reading(other).send(
-                &Method::POST,
-                &format!("blobs/uploads/?mount={}&from={other}", blob.digest),
-                &HeaderMap::new(),
-                &[],
-            );
+            let path = format!("blobs/uploads/?mount={}&from={other}", blob.digest);
+            let reply = self.endpoint.also_reading(other).send(&Method::POST, &path, &HeaderMap::new(), &[]);
             reply.is_ok_and(|reply| reply.status() == StatusCode::CREATED)
         })
     }
@@ -116,12 +112,8 @@ impl Destination {
         let image =
             image.ok_or_else(|| self.endpoint.missing(&format!("image {subject}")).hint("push it there first"))?;
         let manifest = self.prepare(store, artifact, Some(describe_manifest(&image)?))?;
-        if self
-            .endpoint
-            .put_manifest(&Digest::of(&manifest).to_string(), &manifest)?
-            .headers()
-            .contains_key("oci-subject")
-        {
+        let reply = self.endpoint.put_manifest(&Digest::of(&manifest).to_string(), &manifest)?;
+        if reply.headers().contains_key("oci-subject") {
             return Ok(());
         }
         let mut entry = describe_manifest(&manifest)?;

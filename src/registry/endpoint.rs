@@ -1,8 +1,10 @@
 //! One repository on one host, and requests to it.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use backon::{BlockingRetryable, ConstantBuilder};
 use reqwest::blocking::Response;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Method, StatusCode};
@@ -42,13 +44,7 @@ impl Endpoint {
     /// The same, with a token that may also pull from the repository `other`.
     pub fn also_reading(&self, other: &str) -> Self {
         let authenticator = Authenticator::new(&self.http, &self.host, &self.repository, "pull,push", Some(other));
-        Self {
-            http: self.http.clone(),
-            scheme: self.scheme.clone(),
-            host: self.host.clone(),
-            repository: self.repository.clone(),
-            authenticator,
-        }
+        Self { scheme: self.scheme.clone(), authenticator, ..Self::new(&self.http, &self.place(), "pull") }
     }
 
     /// In the form that `new` takes.
@@ -65,12 +61,8 @@ impl Endpoint {
                 self.http.send(&plain, |client| client.get(plain.url().clone()))?.status() == StatusCode::BAD_REQUEST;
             self.scheme.get_or_init(|| if is_tls { "https" } else { "http" });
         }
-        WebUrl::foreign(&format!(
-            "{}://{}/v2/{}/{path}",
-            self.scheme.get().unwrap_or(&"https"),
-            self.host,
-            self.repository
-        ))
+        let scheme = self.scheme.get().unwrap_or(&"https");
+        WebUrl::foreign(&format!("{scheme}://{}/v2/{}/{path}", self.host, self.repository))
     }
 
     /// The login goes only to this host. An upload may be sent on to another.
@@ -84,24 +76,17 @@ impl Endpoint {
 
     /// For a request that does no harm twice. Any status is returned.
     pub fn send(&self, method: &Method, path: &str, headers: &HeaderMap, body: &[u8]) -> Result<Response> {
-        let (url, mut attempt) = (self.url(path)?, 1);
-        loop {
-            let result = self.send_once(&url, &|client| {
-                let request = client.request(method.clone(), url.url().clone()).headers(headers.clone());
-                Ok(if [Method::GET, Method::HEAD].contains(method) {
-                    request
-                } else {
-                    request.header("content-length", body.len()).body(body.to_vec())
-                })
-            });
-            // A token can run out between being issued and being shown.
-            let is_late = attempt < 3 && result.as_ref().is_ok_and(|reply| reply.status() == StatusCode::UNAUTHORIZED);
-            if !(http::is_passing(&result) || is_late) || attempt == ATTEMPTS {
-                return result;
-            }
-            http::pause(attempt, result.as_ref().ok());
-            attempt += 1;
-        }
+        let url = self.url(path)?;
+        // A token can run out between being issued and being shown.
+        let is_late =
+            |result: &Result<Response>| result.as_ref().is_ok_and(|reply| reply.status() == StatusCode::UNAUTHORIZED);
+        let request: Request = &|client| {
+            let request = client.request(method.clone(), url.url().clone()).headers(headers.clone());
+            let has_body = ![Method::GET, Method::HEAD].contains(method);
+            Ok(if has_body { request.header("content-length", body.len()).body(body.to_vec()) } else { request })
+        };
+        let is_worth_repeating = |result: &_, attempt| http::is_transient(result) || (attempt < 3 && is_late(result));
+        http::retry(ATTEMPTS, is_worth_repeating, || self.send_once(&url, request))
     }
 
     /// Turns a status that is no success into an error, with the registry's own reasons.
@@ -138,17 +123,10 @@ impl Endpoint {
 
     /// By its tag or its digest.
     pub fn manifest(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let mut attempt = 1;
-        loop {
-            match self
-                .look_up(&Method::GET, &format!("manifests/{name}"), &HeaderMap::new())?
-                .map(http::body)
-                .transpose()
-            {
-                Err(_) if attempt < ATTEMPTS => attempt += 1,
-                result => return result,
-            }
-        }
+        let read =
+            || self.look_up(&Method::GET, &format!("manifests/{name}"), &HeaderMap::new())?.map(http::body).transpose();
+        let broke_off = |error: &anyhow::Error| error.is::<std::io::Error>();
+        read.retry(ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(5)).when(broke_off).call()
     }
 
     pub fn put_manifest(&self, name: &str, content: &[u8]) -> Result<Response> {

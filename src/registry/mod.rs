@@ -20,12 +20,12 @@ pub use destination::{Artifact, Destination};
 use endpoint::Endpoint;
 
 /// The repositories in which this machine has seen a blob, the latest first.
-fn sightings(store: &Store, blob: &Blob) -> Vec<String> {
+fn known_repositories(store: &Store, blob: &Blob) -> Vec<String> {
     store.recall("seen", &blob.digest).unwrap_or_default()
 }
 
-fn note_sighting(store: &Store, blob: &Blob, endpoint: &Endpoint) -> Result<()> {
-    let (mut places, place) = (sightings(store, blob), endpoint.place());
+fn note_repository(store: &Store, blob: &Blob, endpoint: &Endpoint) -> Result<()> {
+    let (mut places, place) = (known_repositories(store, blob), endpoint.place());
     places.retain(|other| *other != place);
     places.insert(0, place);
     places.truncate(8);
@@ -38,7 +38,8 @@ pub struct Copies(Vec<Endpoint>);
 impl Copies {
     /// Wherever this machine has seen `blob`.
     pub fn of_blob(store: &Store, http: &Arc<Http>, blob: &Blob) -> Option<Self> {
-        let endpoints: Vec<_> = sightings(store, blob).iter().map(|place| Endpoint::new(http, place, "pull")).collect();
+        let endpoints: Vec<_> =
+            known_repositories(store, blob).iter().map(|place| Endpoint::new(http, place, "pull")).collect();
         (!endpoints.is_empty()).then_some(Self(endpoints))
     }
 
@@ -68,7 +69,7 @@ pub struct Repository<'a> {
     store: &'a Store,
     reference: Reference,
     copies: Arc<Copies>,
-    /// Layers are only promised, since a push may never read them.
+    /// Layers are fetched when first read, since a push may never read them.
     is_lazy: bool,
 }
 
@@ -112,9 +113,9 @@ impl Origin for Repository<'_> {
     }
 
     fn fetch_blob(&self, blob: &Blob) -> Result<()> {
-        self.copies.0.iter().rev().try_for_each(|endpoint| note_sighting(self.store, blob, endpoint))?;
+        self.copies.0.iter().rev().try_for_each(|endpoint| note_repository(self.store, blob, endpoint))?;
         if self.is_lazy {
-            self.store.promise(*blob, self.copies.clone());
+            self.store.defer(*blob, self.copies.clone());
             return Ok(());
         }
         self.copies.supply(self.store, blob)

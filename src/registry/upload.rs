@@ -14,8 +14,7 @@ use reqwest::{Method, StatusCode};
 use super::endpoint::{ATTEMPTS, Endpoint};
 use crate::http;
 use crate::store::{Blob, Store};
-use crate::util::progress::Task;
-use crate::util::{Problem, WebUrl};
+use crate::util::{Problem, WebUrl, progress::Task};
 
 /// Under the 100 MB that proxies commonly allow.
 const FIRST_CHUNK: u64 = 64 << 20;
@@ -54,19 +53,19 @@ impl Upload<'_> {
             let status = reply.as_ref().ok().map(|reply| reply.status().as_u16());
             let smaller =
                 [FIRST_CHUNK, 16 << 20, 4 << 20, SMALLEST_CHUNK].into_iter().find(|smaller| *smaller < length);
-            let is_passing = http::is_passing(&reply) || status == Some(401);
-            failures += u32::from(is_passing);
+            let is_transient = http::is_transient(&reply) || status == Some(401);
+            failures += u32::from(is_transient);
             // A server that refuses a body for its size often hangs up without saying so.
             let next = match status {
                 Some(413 | 416) => smaller,
                 None if failures % 2 == 0 => smaller,
-                _ if is_passing || status == Some(403) => None,
+                _ if is_transient || status == Some(403) => None,
                 _ => Some(if chunk == WHOLE { FIRST_CHUNK } else { WHOLE }),
             };
             tried.push(chunk);
             match next.filter(|next| !tried.contains(next) || (*next == WHOLE && failures > 0 && tried.len() < 12)) {
                 Some(next) => chunk = next,
-                None if is_passing && failures < 2 * ATTEMPTS => {
+                None if is_transient && failures < 2 * ATTEMPTS => {
                     http::pause(failures.min(ATTEMPTS), reply.as_ref().ok())
                 }
                 None => {
@@ -74,7 +73,7 @@ impl Upload<'_> {
                         .and_then(|reply| self.endpoint.accepted(reply, "the upload"))
                         .err()
                         .context("the upload did not end")?;
-                    let hint = Problem::hint_of(&refusal);
+                    let hint = Problem::of(&refusal).hint;
                     let problem = Problem::failed(format!(
                         "cannot upload the {} blob {digest}: {refusal:#}",
                         indicatif::HumanBytes(size)
@@ -104,14 +103,11 @@ impl Upload<'_> {
                 continue;
             }
             failures += 1;
-            let may_resume = offset > 0 && failures < ATTEMPTS && http::is_passing(&reply);
-            match may_resume
-                .then(|| {
-                    http::pause(failures, reply.as_ref().ok());
-                    self.progress(&place)
-                })
-                .flatten()
-            {
+            let may_resume = offset > 0 && failures < ATTEMPTS && http::is_transient(&reply);
+            if may_resume {
+                http::pause(failures, reply.as_ref().ok());
+            }
+            match may_resume.then(|| self.progress(&place)).flatten() {
                 Some((again, stored)) if (offset..=end).contains(&stored) => (place, offset) = (again, stored),
                 _ => return Ok(Err(Setback { reply, length: end - offset })),
             }
@@ -125,7 +121,7 @@ impl Upload<'_> {
         let reply = self.send(Method::PUT, &WebUrl::foreign(closing.as_str())?, offset..size, task);
         // The reply may have been lost after the blob was stored.
         let is_stored = reply.as_ref().is_ok_and(|reply| reply.status().is_success())
-            || (http::is_passing(&reply) && self.endpoint.has(&format!("blobs/{digest}"))?);
+            || (http::is_transient(&reply) && self.endpoint.has(&format!("blobs/{digest}"))?);
         Ok(if is_stored { Ok(()) } else { Err(Setback { reply, length: size - offset }) })
     }
 

@@ -6,14 +6,15 @@ use anyhow::{Context, Result, bail};
 
 use super::{Locker, Upgrade};
 use crate::apt::{self, Plan, Release, Request, Source, Trust, Wanted};
-use crate::gpu;
+use crate::assemble::Assembly;
 use crate::image::Platform;
 use crate::lockfile::{self, Lock};
-use crate::manifest::Base;
+use crate::manifest::{Base, Repository};
 use crate::python::Link;
-use crate::stage::{Stage, require_runnable};
+use crate::sandbox::require_runnable;
 use crate::store::Digest;
 use crate::util::{Problem, WebUrl, text};
+use crate::{gpu, installed};
 
 const APT: &str = "/usr/bin/apt-get";
 
@@ -37,13 +38,16 @@ impl Locker<'_> {
         Ok(lockfile::Base { suite: Some(suite), layers: 1, bootstrap: Some(plan), ..lockfile::Base::default() })
     }
 
-    pub(super) fn apt(&self, stage: &Stage, lock: &Lock, earlier: Option<&Plan>) -> Result<Option<Plan>> {
-        let (wishes, installed) = (&self.manifest.sections.apt, stage.debs(self.machine)?);
+    pub(super) fn apt(&self, assembly: &Assembly, lock: &Lock, earlier: Option<&Plan>) -> Result<Option<Plan>> {
+        let (wishes, installed) = (
+            &self.manifest.sections.apt,
+            installed::debs(self.machine.store, &assembly.tree, assembly.platform.architecture())?,
+        );
         let mut wanted: Vec<_> = wishes.packages.iter().cloned().collect();
         if self.manifest.sections.user.as_ref().is_some_and(|user| user.sudo)
-            && stage.tree.find("/usr/bin/sudo").is_none()
+            && assembly.tree.find("/usr/bin/sudo").is_none()
         {
-            match stage.tree.find(APT) {
+            match assembly.tree.find(APT) {
                 Some(_) => wanted.push(Wanted { name: "sudo".into(), version: None }),
                 None => tracing::warn!("the user may use sudo, but the base has neither sudo nor apt"),
             }
@@ -52,7 +56,7 @@ impl Locker<'_> {
             wishes.remove.iter().any(|glob| glob.matches(name)) && !wanted.iter().any(|wanted| wanted.name == **name)
         };
         let remove: Vec<_> = installed.keys().filter(is_removed).cloned().collect();
-        let plan = self.debs(stage, lock, wanted, remove, wishes.reinstall, earlier)?;
+        let plan = self.debs(assembly, lock, wanted, remove, wishes.reinstall, earlier)?;
         let is_lost = |wanted: &&Wanted| plan.as_ref().is_some_and(|plan| plan.removed.contains_key(&wanted.name));
         if let Some(lost) = wishes.packages.iter().find(is_lost) {
             let problem = Problem::failed(format!("the rest of [apt] would remove {lost}, which is in `packages`"));
@@ -65,25 +69,28 @@ impl Locker<'_> {
     /// What a step or a source build needs on top of the image's packages.
     pub(super) fn apt_tools(
         &self,
-        stage: &Stage,
+        assembly: &Assembly,
         lock: &Lock,
         wanted: &BTreeSet<Wanted>,
         earlier: Option<&Plan>,
     ) -> Result<Option<Plan>> {
-        self.debs(stage, lock, wanted.iter().cloned().collect(), Vec::new(), false, earlier)
+        self.debs(assembly, lock, wanted.iter().cloned().collect(), Vec::new(), false, earlier)
     }
 
-    /// What it takes to make these changes to the packages of `stage`; `None` if nothing.
+    /// What it takes to make these changes to the packages of `assembly`; `None` if nothing.
     fn debs(
         &self,
-        stage: &Stage,
+        assembly: &Assembly,
         lock: &Lock,
         mut wanted: Vec<Wanted>,
         remove: Vec<String>,
         reinstall: bool,
         earlier: Option<&Plan>,
     ) -> Result<Option<Plan>> {
-        let (wishes, installed) = (&self.manifest.sections.apt, stage.debs(self.machine)?);
+        let (wishes, installed) = (
+            &self.manifest.sections.apt,
+            installed::debs(self.machine.store, &assembly.tree, assembly.platform.architecture())?,
+        );
 
         // What the base has stays as it is, unless another version is asked for. apt is still told
         // of an exact version, which it would otherwise be free to change.
@@ -98,7 +105,7 @@ impl Locker<'_> {
         if adds_nothing && remove.is_empty() {
             return Ok(None);
         }
-        if stage.tree.find(APT).is_none() {
+        if assembly.tree.find(APT).is_none() {
             bail!(
                 Problem::failed("the base has no apt, so [apt] cannot be applied").hint("use a Debian or Ubuntu base")
             );
@@ -117,29 +124,19 @@ impl Locker<'_> {
                 let mut sources = match &lock.base.suite {
                     _ if wishes.base_sources == Some(false) || adds_nothing => Vec::new(),
                     Some(suite) => self.release(suite, earlier, keys)?.sources(self.machine, platform)?,
-                    None => apt::base_sources(self.machine, &stage.tree, platform)?,
+                    None => apt::base_sources(self.machine, &assembly.tree, platform)?,
                 };
                 for repository in &wishes.repositories {
                     let trust = repository.key().map_or(Ok(Trust::Unchecked), |key| self.key(key, earlier, keys))?;
-                    let source = Source::new(
-                        repository.url.clone(),
-                        &repository.suite.to_string(),
-                        &repository.components,
-                        trust,
-                    );
+                    let Repository { url, suite, components, .. } = repository;
+                    let source = Source::new(url.clone(), suite.as_str(), components, trust);
                     // apt refuses one repository with two keys.
                     sources.retain(|other| !other.is_same_place(&source));
                     sources.push(source);
                 }
-                let request = Request {
-                    platform,
-                    sources,
-                    install: wanted.clone(),
-                    reinstall,
-                    remove: remove.clone(),
-                    preferred: self.preferred(earlier),
-                };
-                apt::solve(self.machine, &stage.image.layers[..stage.apt_top], &request)
+                let (install, remove, preferred) = (wanted.clone(), remove.clone(), self.preferred(earlier));
+                let request = Request { platform, sources, install, reinstall, remove, preferred };
+                apt::solve(self.machine, &assembly.image.layers[..assembly.apt_top], &request)
             },
         )?;
         Ok(Some(plan))

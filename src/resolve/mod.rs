@@ -9,20 +9,21 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::accounts::{self, Accounts};
+use crate::assemble::{self, Assembly, CopiedFiles};
+use crate::format::Format;
 use crate::gpu::libraries::OwnBuilds;
 use crate::image::{Location, Platform};
 use crate::lockfile::{self, Lock, ManifestStamp};
 use crate::machine::Machine;
 use crate::manifest::{Base, ImageSettings, Manifest, Variable};
-use crate::source::{Place, Sources};
-use crate::stage::{Cargo, Stage, budget};
+use crate::plan::budget;
+use crate::source::Place;
 use crate::util::{files, text};
 use crate::{layer, python};
 
 /// Which earlier pins to let go of.
 pub enum Upgrade {
-    /// Packages, sources, or `base`. There may be none.
+    /// Packages, sources, `base` or `format`. There may be none.
     Named(Vec<String>),
     All,
 }
@@ -44,8 +45,8 @@ impl Upgrade {
         let debs =
             lock.base.bootstrap.iter().chain(&lock.apt).flat_map(|plan| &plan.packages).map(|deb| deb.name.as_str());
         let wheels = lock.pip.iter().flat_map(|plan| &plan.packages).map(|pin| pin.name.as_ref());
-        let mut known: Vec<_> = debs.chain(wheels).chain(["base"]).map(plain).collect();
-        known.extend(lock.sources.keys().map(|name| plain(&name.to_string())));
+        let mut known: Vec<_> = debs.chain(wheels).chain(["base", "format"]).map(plain).collect();
+        known.extend(lock.sources.keys().map(|name| plain(name.as_str())));
         for (_, debs, pins) in lock.tools() {
             known.extend(debs.iter().flat_map(|plan| &plan.packages).map(|deb| plain(&deb.name)));
             known.extend(pins.iter().map(|pin| pin.name.to_string()));
@@ -67,7 +68,14 @@ pub struct Locker<'a> {
 }
 
 impl Locker<'_> {
+    /// A lock keeps its format until that is upgraded, or it comes to hold what its version cannot.
     pub fn lock(&self) -> Result<Lock> {
+        let kept = self.previous.filter(|_| !self.upgrade.frees("format")).map(Lock::format);
+        let lock = self.lock_in(kept.unwrap_or_default())?;
+        if lock.fits_its_version()? { Ok(lock) } else { self.lock_in(Format::NEWEST) }
+    }
+
+    fn lock_in(&self, format: Format) -> Result<Lock> {
         let (machine, wishes) = (self.machine, &self.manifest.sections);
         let platform =
             self.platform.or(wishes.image.platform).or(self.previous.map(Lock::platform)).unwrap_or(Platform::HOST);
@@ -75,7 +83,7 @@ impl Locker<'_> {
         let settings =
             ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
         previous.iter().for_each(|previous| self.upgrade.warn_of_unknown(previous));
-        let mut lock = Lock::new(settings, self.base(previous, platform)?);
+        let mut lock = Lock::new(format, settings, self.base(previous, platform)?);
         let stamp = ManifestStamp {
             path: files::relative_to(self.folder, &self.manifest.path)?,
             fingerprint: self.manifest.fingerprint,
@@ -87,47 +95,42 @@ impl Locker<'_> {
 
         let (sources, inputs) = self.sources(previous)?;
         (lock.sources, lock.copies) = (sources.pins(), self.copies()?);
-        for copy in lock.copies.iter().filter(|copy| matches!(copy.from, Some(Place::Source(..)))) {
-            Cargo::gather(machine.store, copy, &sources, &BTreeMap::new(), self.folder)?;
-        }
         for value in lock.image.labels.values_mut() {
             *value = sources::with_commits(value, &sources)?;
         }
-        let mut stage = Stage::base(machine, &lock, self.folder)?;
-        lock.image.env = expanded(&lock.image.env, &stage, &sources)?;
-        lock.apt = self.apt(&stage, &lock, previous.and_then(|previous| previous.apt.as_ref()))?;
-        let own_builds = OwnBuilds::of(&stage.tree);
-        stage.finish(machine, &lock, &sources, self.folder)?;
-        for layer in &stage.image.layers[lock.base.layers..] {
+        let mut assembly = assemble::start(machine, &lock, self.folder, &sources)?;
+        for copy in lock.copies.iter().filter(|copy| matches!(copy.from, Some(Place::Source(..)))) {
+            CopiedFiles::gather(&assembly, copy)?;
+        }
+        lock.image.env = expanded(&lock.image.env, &assembly)?;
+        lock.apt = self.apt(&assembly, &lock, previous.and_then(|previous| previous.apt.as_ref()))?;
+        let own_builds = OwnBuilds::of(&assembly.tree);
+        assemble::below_packages(&mut assembly, &lock)?;
+        for layer in &assembly.image.layers[lock.base.layers..] {
             let added = layer::list(machine.store, layer)?;
             own_builds
                 .shadowed_by(added.iter().map(|listed| listed.path.as_str()))
                 .iter()
                 .for_each(|warning| tracing::warn!("{warning}"));
         }
-        if let Some(wish) = &wishes.user {
-            lock.user = Some(accounts::plan(&Accounts::read(machine.store, &stage.tree)?, &stage.tree, wish)?);
-        }
+        lock.user = wishes.user.as_ref().map(|wish| assembly.fit_user(wish)).transpose()?;
         for step in &wishes.steps {
             let earlier = previous.and_then(|lock| lock.steps.iter().find(|earlier| earlier.name == step.name));
-            let debs = self.apt_tools(&stage, &lock, &step.apt, earlier.and_then(|step| step.apt.as_ref()))?;
-            lock.steps.push(lockfile::Step {
-                env: expanded(&step.env, &stage, &sources)?,
-                ..step.with_tools(debs, Vec::new())
-            });
+            let debs = self.apt_tools(&assembly, &lock, &step.apt, earlier.and_then(|step| step.apt.as_ref()))?;
+            lock.steps
+                .push(lockfile::Step { env: expanded(&step.env, &assembly)?, ..step.with_tools(debs, Vec::new()) });
         }
-        let mut used = stage.image.layers.len();
+        let mut deletes = false;
         let steps_need_python = wishes.steps.iter().any(|step| !step.wheels.is_empty() || !step.pip.is_empty());
         if !inputs.wants_nothing() || !wishes.pip.remove.is_empty() || steps_need_python {
             let pip::Resolved { mut plan, recipes, step_tools } =
-                pip::resolve(self, &stage, &lock, previous, &sources, inputs)?;
-            let settled = python::settle(machine, &stage.image, &mut stage.tree, &plan)?;
-            used += usize::from(!settled.deleted.is_empty());
-            plan.stray = settled.stray;
+                pip::resolve(self, &assembly, &lock, previous, inputs)?;
+            let settled = python::settle(machine, &assembly.image, &mut assembly.tree, &plan)?;
+            (deletes, plan.stray) = (!settled.deleted.is_empty(), settled.stray);
             (lock.pip, lock.recipes) = (Some(plan), recipes);
             lock.steps.iter_mut().zip(step_tools).for_each(|(step, tools)| step.pip = tools);
         }
-        budget::wheel_layers(&lock, used)?;
+        budget::wheel_layers(&lock, deletes)?;
         Ok(lock)
     }
 
@@ -142,13 +145,8 @@ impl Locker<'_> {
         let previous = previous.map(|previous| &previous.base);
         let (found_at, recorded) = match &self.manifest.sections.base {
             Base::Bootstrap { suite, mirror, keyring } => {
-                return self.bootstrap(
-                    suite.as_ref().map(ToString::to_string),
-                    mirror.as_ref(),
-                    keyring.as_ref(),
-                    previous,
-                    platform,
-                );
+                let suite = suite.as_ref().map(ToString::to_string);
+                return self.bootstrap(suite, mirror.as_ref(), keyring.as_ref(), previous, platform);
             }
             Base::Image(Location::File(form)) => {
                 let path = self.manifest.folder().join(form.path());
@@ -174,19 +172,15 @@ impl Locker<'_> {
     }
 }
 
-/// `variables` with each `${NAME}` replaced by its value in `stage`.
-fn expanded(
-    variables: &BTreeMap<Variable, String>,
-    stage: &Stage,
-    sources: &Sources,
-) -> Result<BTreeMap<Variable, String>> {
-    let (mut variables, inherited) = (variables.clone(), stage.image.environment());
+/// `variables` with each `${NAME}` replaced by its value in `assembly`.
+fn expanded(variables: &BTreeMap<Variable, String>, assembly: &Assembly) -> Result<BTreeMap<Variable, String>> {
+    let (mut variables, inherited) = (variables.clone(), assembly.image.environment());
     for (name, value) in &mut variables {
-        *value = text::expand(&sources::with_commits(value, sources)?, |name| {
+        *value = text::expand(&sources::with_commits(value, assembly.sources)?, |name| {
             Some(inherited.get(name).cloned().unwrap_or_default())
         });
         // An empty entry in a search path would mean the working folder.
-        if name.to_string().ends_with("PATH") {
+        if name.as_str().ends_with("PATH") {
             *value = text::join(value.split(':').filter(|entry| !entry.is_empty()), ":");
         }
     }

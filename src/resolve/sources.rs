@@ -20,7 +20,7 @@ impl Locker<'_> {
             let mut pin = pin.moved(&from, self.folder)?;
             if let Some(earlier) = previous
                 .and_then(|lock| lock.sources.get(name))
-                .filter(|_| !is_freed && !self.upgrade.frees(&name.to_string()))
+                .filter(|_| !is_freed && !self.upgrade.frees(name.as_str()))
             {
                 pin.inherit(earlier);
             }

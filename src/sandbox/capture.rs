@@ -17,51 +17,14 @@ use super::root::{self, EMPTY, MERGED, UPPER};
 use crate::layer::{Entry, Kind, padding};
 use crate::store::Digest;
 
-/// Files that are never part of a layer; their folders are. A `*` takes in slashes too.
-/// This list is part of the image format.
-const IGNORED: &[&str] = &[
-    // Logs and temporary files.
-    "var/log/*",
-    "tmp/*",
-    "var/tmp/*",
-    "run/*",
-    "root/.cache/*",
-    // Caches that hold times or inode numbers, and are made again when needed.
-    "var/cache/apt/*",
-    "var/cache/fontconfig/*",
-    "var/cache/ldconfig/aux-cache",
-    "var/cache/man/*",
-    "var/lib/systemd/catalog/database",
-    // Backups and locks.
-    "etc/passwd-",
-    "etc/group-",
-    "etc/shadow-",
-    "etc/gshadow-",
-    "etc/subuid-",
-    "etc/subgid-",
-    "etc/.pwd.lock",
-    "etc/xml/*.old",
-    "etc/sgml/*.old",
-    "var/cache/debconf/*-old",
-    "var/lib/dpkg/*-old",
-    "var/lib/sgml-base/*.old",
-    "var/lib/ucf/hashfile.[0-9]",
-    "var/lib/ucf/registry.[0-9]",
-    // Secrets and identities that each machine must make for itself.
-    "etc/ssh/ssh_host_*",
-    "etc/ssl/certs/ssl-cert-snakeoil.*",
-    "etc/ssl/private/ssl-cert-snakeoil.*",
-    "var/lib/dbus/machine-id",
-    "var/lib/systemd/random-seed",
-];
-
 /// Not the overlay's own attributes, nor the host's SELinux labels.
 pub fn is_portable_xattr(name: &str) -> bool {
     name == "security.capability" || (name.starts_with("user.") && !name.starts_with("user.overlay."))
 }
 
 pub fn write(layer_count: usize, capture: &Capture, output: &Path) -> Result<()> {
-    let ignore = IGNORED.iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
+    let ignore =
+        capture.format.not_captured.concat().iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
     let (before, guide) = if capture.everything { (EMPTY, MERGED) } else { (root::mount_before(layer_count)?, UPPER) };
     let trees = Trees { before: Path::new(before), guide: Path::new(guide), ignore, skip: &capture.skip };
     let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(output)?);

@@ -2,19 +2,19 @@
 //! new user namespace.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::Mode;
-use rustix::process::{self, Pid, PidfdFlags, Rlimit, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, PidfdFlags, Rlimit, Signal};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use super::ids::IdMap;
+use super::system::{fork, fresh_folder, unshare, wait_for};
 use super::{Capture, Job, capture, init, root, signals, unpack};
 use crate::util::Problem;
 
@@ -37,11 +37,8 @@ pub enum Work {
     Remove { folder: PathBuf },
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum Outcome {
-    Finished(Option<u8>),
-    Failed { exit_code: u8, message: String, hint: Option<String> },
-}
+/// The exit code, or `None` if the job ran out of time.
+pub type Outcome = Result<Option<u8>, Problem>;
 
 /// Does not return if this process was started as a helper.
 pub fn run_helper_if_asked() {
@@ -50,19 +47,9 @@ pub fn run_helper_if_asked() {
     }
     let Ok(mut report) = File::options().append(true).open(OUTCOME) else { std::process::exit(2) };
     // A forked child that fails also arrives here, and reports before its parent does.
-    let outcome = carry_out().map_or_else(
-        |error| {
-            let problem = error.downcast_ref::<Problem>();
-            Outcome::Failed {
-                exit_code: problem.map_or(1, |problem| problem.exit_code),
-                message: format!("{error:#}"),
-                hint: problem.and_then(|problem| problem.hint.clone()),
-            }
-        },
-        Outcome::Finished,
-    );
+    let outcome: Outcome = carry_out().map_err(|error| Problem::of(&error));
     let written = serde_json::to_vec(&outcome).is_ok_and(|json| report.write_all(&json).is_ok());
-    std::process::exit(i32::from(!written || matches!(outcome, Outcome::Failed { .. })));
+    std::process::exit(i32::from(!written || outcome.is_err()));
 }
 
 fn carry_out() -> Result<Option<u8>> {
@@ -140,38 +127,4 @@ fn set_limits(job: &Job, say_so: bool) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A folder that inherits no group, set-group-ID bit or ACL from the store.
-pub fn fresh_folder(path: &Path) -> Result<()> {
-    fs_err::create_dir(path)?;
-    for name in ["system.posix_acl_default", "system.posix_acl_access"] {
-        rustix::fs::removexattr(path, name).ok();
-    }
-    std::os::unix::fs::chown(path, Some(0), Some(0)).ok();
-    Ok(fs_err::set_permissions(path, std::fs::Permissions::from_mode(0o755))?)
-}
-
-pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only unsharing the file table is unsound, and no caller asks for that.
-    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
-}
-
-/// Returns the child's ID to the parent, and `None` to the child.
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the helper has only one thread.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        id => Ok(Pid::from_raw(id)),
-    }
-}
-
-pub fn wait_for(child: Pid) -> Result<u8> {
-    let ended = rustix::io::retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()))?;
-    Ok(exit_code(ended.context("a child process vanished")?.1))
-}
-
-/// As a shell reports it.
-pub fn exit_code(status: WaitStatus) -> u8 {
-    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }

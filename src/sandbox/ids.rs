@@ -8,7 +8,7 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use super::helper::{fork, unshare, wait_for};
+use super::system::{fork, restricted, unshare, wait_for};
 use crate::store::Digest;
 use crate::util::{Problem, text};
 
@@ -126,17 +126,6 @@ fn write_maps(process: &str, uids: &[Range], gids: &[Range], deny_groups: bool) 
         fs_err::write(format!("/proc/{process}/{file}"), lines)?;
     }
     Ok(())
-}
-
-pub fn restricted(message: &str) -> Problem {
-    let apparmor = std::fs::read_to_string("/proc/sys/kernel/apparmor_restrict_unprivileged_userns");
-    Problem::machine(message).hint(if apparmor.is_ok_and(|value| value.trim() == "1") {
-        "AppArmor restricts user namespaces here: run as root, or \
-         `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
-    } else {
-        "the sandbox needs Linux 5.12 or later with user namespaces (sysctl user.max_user_namespaces); \
-         inside a container, that container must be privileged"
-    })
 }
 
 fn own_ranges(file: &str) -> Vec<Range> {

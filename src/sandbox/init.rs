@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{self, Gid, Pid, Signal, Uid, WaitOptions};
 use rustix::thread::UnshareFlags;
 
-use super::helper::{exit_code, unshare};
 use super::ids::{self, IdMap};
+use super::system::{exit_code, unshare};
 use super::terminal::Terminal;
 use super::{Identity, Job, root, signals};
 use crate::image::DEFAULT_PATH;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::format::{BUILD_VARIABLES, EPOCH, Format};
 use crate::image::DEFAULT_PATH;
-use crate::layer::EPOCH;
 
 /// Where a job's input folder appears. It is on the sandbox's own /dev, so it leaves no trace.
 pub const INPUTS: &str = "/dev/.mlimg";
@@ -40,19 +40,9 @@ pub struct Job {
 impl Job {
     /// A job with the fixed environment of a build.
     pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let environment = [
-            ("PATH", DEFAULT_PATH),
-            ("HOME", "/root"),
-            ("LC_ALL", "C.UTF-8"),
-            ("TZ", "UTC"),
-            ("SOURCE_DATE_EPOCH", &EPOCH.to_string()),
-            ("DEBIAN_FRONTEND", "noninteractive"),
-            ("PYTHONHASHSEED", "0"),
-            ("PYTHONDONTWRITEBYTECODE", "1"),
-            ("PERL_HASH_SEED", "0"),
-        ]
-        .map(|(name, value)| (name.to_owned(), value.to_owned()));
-        Self::default().running(command).with_variables(environment)
+        let epoch = EPOCH.to_string();
+        let environment = BUILD_VARIABLES.into_iter().chain([("PATH", DEFAULT_PATH), ("SOURCE_DATE_EPOCH", &epoch)]);
+        Self::default().running(command).with_variables(environment.map(|(name, value)| (name.into(), value.into())))
     }
 
     pub fn running(&self, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -91,12 +81,13 @@ pub struct Mount {
     pub writable: bool,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Capture {
     /// All the files, not just those that the job changed.
     pub everything: bool,
     /// Folders that are left out, whatever happened to them.
     pub skip: Vec<PathBuf>,
+    pub format: Format,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

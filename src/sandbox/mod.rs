@@ -10,23 +10,23 @@ mod init;
 mod job;
 mod root;
 mod signals;
+mod system;
 mod terminal;
 mod unpack;
 
 use std::fs::File;
-
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
+use crate::image::Platform;
 use crate::layer::{Layer, LayerWriter};
 use crate::store::Store;
-use crate::util::{Problem, parallel, text};
-use crate::util::{child, progress::Task};
+use crate::util::{Problem, child, parallel, progress::Task, text};
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
@@ -63,6 +63,16 @@ impl Output {
     }
 }
 
+/// For work that runs the image's own programs.
+pub fn require_runnable(platform: Platform) -> Result<()> {
+    let emulator = if platform == Platform::Arm64 { "qemu-aarch64" } else { "qemu-x86_64" };
+    if platform != Platform::HOST && !Path::new("/proc/sys/fs/binfmt_misc").join(emulator).exists() {
+        let problem = Problem::machine(format!("this machine cannot run {platform} programs"));
+        bail!(problem.hint(format!("use a {platform} machine, or register {emulator} with binfmt_misc")));
+    }
+    Ok(())
+}
+
 impl<'a> Sandbox<'a> {
     pub fn new(store: &'a Store, workers: usize) -> Self {
         Self { store, ids: IdMap::detect(), workers }
@@ -97,7 +107,7 @@ impl<'a> Sandbox<'a> {
                 return Ok(());
             }
             let work = Work::Unpack { blob: self.store.path(&layer.blob.digest), folder: self.folder_of(layer) };
-            self.order(work, false, |_| {})
+            self.order(work, Self::silent())
                 .with_context(|| format!("cannot unpack the layer {}", layer.blob.digest))?;
             task.advance(layer.blob.size);
             Ok(())
@@ -112,7 +122,7 @@ impl<'a> Sandbox<'a> {
 
     pub fn remove(&self, folder: PathBuf) -> Result<()> {
         if std::fs::remove_dir_all(&folder).is_err() {
-            self.order(Work::Remove { folder }, false, |_| {})?;
+            self.order(Work::Remove { folder }, Self::silent())?;
         }
         Ok(())
     }
@@ -123,94 +133,65 @@ impl<'a> Sandbox<'a> {
     }
 
     pub fn output(&self, layers: &[Layer], job: &Job) -> Result<Output> {
-        self.run(layers, job, None, None)
+        Ok(self.collect(layers, job, Stdio::null(), None)?.0)
     }
 
-    pub fn output_with_input(&self, layers: &[Layer], job: &Job, input: File) -> Result<Output> {
-        self.run(layers, job, Some(input), None)
-    }
-
-    /// Runs `job`, which must succeed, and makes a layer of the files it leaves.
-    pub fn capture(&self, layers: &[Layer], job: &Job, capture: Capture, what: &str) -> Result<Layer> {
-        self.require_many_ids(what)?;
-        let entries = self.store.temporary_file()?;
-        self.run(layers, job, None, Some((capture, entries.path().to_owned())))?.require(what)?;
-        self.layer_of(entries)
-    }
-
-    fn layer_of(&self, entries: NamedTempFile) -> Result<Layer> {
-        let mut writer = LayerWriter::new(self.store)?;
-        writer.append_tar(entries)?;
-        writer.finish()
-    }
-
-    /// For a job that keeps its own log. Returns its exit code and, if that is 0, what was to be captured.
-    pub fn perform(
+    /// Runs `job` on `input`. If it succeeds, it also returns a layer of what was to be captured.
+    pub fn collect(
         &self,
         layers: &[Layer],
         job: &Job,
+        input: Stdio,
         capture: Option<Capture>,
-        attached: bool,
-    ) -> Result<(Option<u8>, Option<Layer>)> {
-        let (entries, captures) = (self.store.temporary_file()?, capture.is_some());
-        let work = self.work(layers, job, capture.map(|capture| (capture, entries.path().to_owned())))?;
-        let code = self.order(work, attached, |command| {
-            if attached {
-                command.stdin(Stdio::inherit()).stdout(Stdio::inherit());
-            }
-        })?;
-        Ok((code, (captures && code == Some(0)).then(|| self.layer_of(entries)).transpose()?))
-    }
-
-    /// Runs `job` on this process's own input and output, and returns its exit code.
-    pub fn attach(&self, layers: &[Layer], job: &Job) -> Result<u8> {
-        self.perform(layers, job, None, true)?.0.context("the command ran out of time")
-    }
-
-    fn work(&self, layers: &[Layer], job: &Job, capture: Option<(Capture, PathBuf)>) -> Result<Work> {
-        self.unpack(layers)?;
-        let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
-        Ok(Work::Run { layers, job: Box::new(job.clone()), capture })
-    }
-
-    fn run(
-        &self,
-        layers: &[Layer],
-        job: &Job,
-        input: Option<File>,
-        capture: Option<(Capture, PathBuf)>,
-    ) -> Result<Output> {
+    ) -> Result<(Output, Option<Layer>)> {
         let (stdout, stderr) = (self.store.temporary_file()?, self.store.temporary_file()?);
         // The image's user may open these again as /dev/stdout and /dev/stderr.
-        let open = |path: &Path| {
-            fs_err::set_permissions(path, std::fs::Permissions::from_mode(0o666))?;
-            File::options().append(true).open(path)
+        let open = |file: &NamedTempFile| {
+            fs_err::set_permissions(file, std::fs::Permissions::from_mode(0o666))?;
+            File::options().append(true).open(file).map(Stdio::from)
         };
-        let (to_stdout, to_stderr) = (open(stdout.path())?, open(stderr.path())?);
-        let code = self.order(self.work(layers, job, capture)?, false, |command| {
-            command.stdin(input.map_or_else(Stdio::null, Stdio::from)).stdout(to_stdout).stderr(to_stderr);
-        })?;
+        let (code, layer) = self.run(layers, job, capture, Some([input, open(&stdout)?, open(&stderr)?]))?;
         let stderr = String::from_utf8_lossy(&fs_err::read(stderr.path())?).into_owned();
         if !stderr.is_empty() {
             tracing::debug!("{}", stderr.trim_end());
         }
-        Ok(Output { code, stdout, stderr })
+        Ok((Output { code, stdout, stderr }, layer))
+    }
+
+    /// With no `streams`, the job is attached to this process's own. Returns its exit code, which is `None` if it
+    /// ran out of time, and after a success what was to be captured.
+    pub fn run(
+        &self,
+        layers: &[Layer],
+        job: &Job,
+        capture: Option<Capture>,
+        streams: Option<[Stdio; 3]>,
+    ) -> Result<(Option<u8>, Option<Layer>)> {
+        self.unpack(layers)?;
+        let (entries, captures) = (self.store.temporary_file()?, capture.is_some());
+        let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
+        let capture = capture.map(|capture| (capture, entries.path().to_owned()));
+        let code = self.order(Work::Run { layers, job: Box::new(job.clone()), capture }, streams)?;
+        let layer = (captures && code == Some(0)).then(|| LayerWriter::of_tar(self.store, entries));
+        Ok((code, layer.transpose()?))
+    }
+
+    /// For a job that says nothing, or keeps its own log.
+    pub fn silent() -> Option<[Stdio; 3]> {
+        Some([Stdio::null(), Stdio::null(), Stdio::inherit()])
     }
 
     /// Starts a helper and waits for it.
-    fn order(&self, work: Work, attached: bool, connect: impl FnOnce(&mut Command)) -> Result<Option<u8>> {
-        let scratch = self.store.temporary_folder()?;
+    fn order(&self, work: Work, streams: Option<[Stdio; 3]>) -> Result<Option<u8>> {
+        let (scratch, attached) = (self.store.temporary_folder()?, streams.is_none());
         let order = Order { ids: self.ids.clone(), work, attached };
         fs_err::write(scratch.path().join(helper::ORDER), serde_json::to_vec(&order)?)?;
         let mut command = child::tied("/proc/self/exe");
-        command
-            .arg0("mlimg")
-            .arg(helper::ARGUMENT)
-            .current_dir(scratch.path())
-            .stdin(Stdio::null())
-            .stdout(Stdio::null());
+        command.arg0("mlimg").arg(helper::ARGUMENT).current_dir(scratch.path());
         let outcome = File::create_new(scratch.path().join(helper::OUTCOME))?;
-        connect(&mut command);
+        if let Some([input, output, errors]) = streams {
+            command.stdin(input).stdout(output).stderr(errors);
+        }
         let mut child = command.spawn().context("cannot start the sandbox")?;
         if attached {
             signals::forward_sent(child.id().cast_signed());
@@ -220,9 +201,9 @@ impl<'a> Sandbox<'a> {
             signals::stop_forwarding();
         }
         // The first report wins: it comes from the innermost process that failed.
-        match serde_json::Deserializer::from_reader(outcome).into_iter().next() {
-            Some(Ok(Outcome::Finished(code))) => Ok(code),
-            Some(Ok(Outcome::Failed { exit_code, message, hint })) => bail!(Problem { exit_code, message, hint }),
+        match serde_json::Deserializer::from_reader(outcome).into_iter::<Outcome>().next() {
+            Some(Ok(Ok(code))) => Ok(code),
+            Some(Ok(Err(problem))) => bail!(problem),
             _ => bail!("the sandbox stopped unexpectedly ({status})"),
         }
     }

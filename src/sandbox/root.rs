@@ -12,8 +12,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, Ope
 use rustix::thread::UnshareFlags;
 
 use super::Job;
-use super::helper::{fresh_folder, unshare};
-use super::ids::restricted;
+use super::system::{fresh_folder, restricted, unshare};
 use crate::util::{Problem, text};
 
 pub const MERGED: &str = "merged";

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use tar::EntryType;
 
 use super::capture::is_portable_xattr;
-use super::helper::fresh_folder;
+use super::system::{fresh_folder, restricted};
 use crate::layer::{Whiteout, clean_path, each_entry, whiteout};
 
 pub fn unpack(blob: &Path, folder: &Path) -> Result<()> {
@@ -19,7 +19,7 @@ pub fn unpack(blob: &Path, folder: &Path) -> Result<()> {
     fresh_folder(Path::new("new"))?;
     let (outside, area) = (File::open("/")?, File::open(".")?);
     // With the folder as the root, no link in the layer can lead out of it.
-    rustix::process::chroot("new").map_err(|error| super::ids::restricted(&format!("cannot chroot: {error}")))?;
+    rustix::process::chroot("new").map_err(|error| restricted(&format!("cannot chroot: {error}")))?;
     std::env::set_current_dir("/")?;
     let result = extract(archive);
     rustix::process::fchdir(outside)?;

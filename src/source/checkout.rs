@@ -10,7 +10,7 @@ use anyhow::Result;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::files::{Files, Item};
-use crate::layer::EPOCH;
+use crate::format::EPOCH;
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 

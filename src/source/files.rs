@@ -178,7 +178,7 @@ impl Files {
     }
 
     /// For an index that came from elsewhere: its paths stay inside, and its bytes are the store's.
-    pub fn vetted(self, store: &Store) -> Result<Self> {
+    pub fn validated(self, store: &Store) -> Result<Self> {
         for path in self.0.keys() {
             ensure!(name_of(Path::new(path))? == *path, "{path} is not a plain path");
         }

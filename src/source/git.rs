@@ -10,12 +10,12 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use super::files::{File, Files, Item, Packer, name_of};
+use super::git_command::{git, run};
 use super::lfs::{self, Pointer};
 use super::{Patterns, Remote};
 use crate::machine::Machine;
 use crate::store::Blob;
-use crate::util::{Problem, text};
-use crate::util::{child, progress::Task};
+use crate::util::{Problem, progress::Task, text};
 
 /// A submodule that leads back to its parent would otherwise never end.
 const DEEPEST: usize = 10;
@@ -75,25 +75,6 @@ pub fn checkout(machine: &Machine, request: &Request) -> Result<Checkout> {
     }
     let commit = commits.remove("").unwrap_or_default();
     Ok(Checkout { files: packer.finish()?, commit, submodules: commits, lfs_objects })
-}
-
-/// git in `folder`, with the user's credentials, and deaf to a repository that mlimg runs in.
-pub(super) fn git(folder: &Path) -> Command {
-    let mut command = child::tied("git");
-    for name in ["DIR", "WORK_TREE", "INDEX_FILE", "OBJECT_DIRECTORY", "COMMON_DIR", "NAMESPACE", "DEFAULT_HASH"] {
-        command.env_remove(format!("GIT_{name}"));
-    }
-    command.current_dir(folder).env("GIT_CEILING_DIRECTORIES", folder.parent().unwrap_or(folder));
-    command.env("GIT_TERMINAL_PROMPT", "0").env("LC_ALL", "C").stdin(Stdio::null());
-    command
-}
-
-/// Standard output, of a command that must succeed.
-pub(super) fn run(command: &mut Command) -> Result<Vec<u8>> {
-    let output =
-        command.output().map_err(|error| Problem::machine(format!("cannot run git: {error}")).hint("install git"))?;
-    ensure!(output.status.success(), "git says:\n{}", text::tail(&String::from_utf8_lossy(&output.stderr), 8));
-    Ok(output.stdout)
 }
 
 struct Repository {

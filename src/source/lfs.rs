@@ -12,11 +12,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Remote;
-use super::git::git;
+use super::git_command::git;
 use crate::http::{self, Download};
 use crate::machine::Machine;
-use crate::store::Blob;
-use crate::store::PARALLEL_TRANSFERS;
+use crate::store::{Blob, PARALLEL_TRANSFERS};
 use crate::util::{Login, Problem, WebUrl, parallel};
 
 pub const LARGEST_POINTER: u64 = 1024;

@@ -4,6 +4,7 @@ mod archive;
 mod checkout;
 mod files;
 mod git;
+mod git_command;
 mod lfs;
 mod local;
 mod patch;

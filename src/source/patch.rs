@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::git::{git, run};
+use super::git_command::{git, run};
 use super::{Files, Patterns, read_local};
 use crate::store::{Digest, Store};
 

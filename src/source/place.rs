@@ -7,30 +7,12 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 
 use super::files::name_of;
-use crate::util::{serde_as_text, text};
+use crate::util::{checked_text, serde_as_text, text};
 
-/// A source's or a step's name.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Name(String);
-
-impl FromStr for Name {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
-        ensure!(is_name, "`{text}` is not a name: use letters, digits and `_-.`");
-        Ok(Self(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-serde_as_text!(Name);
+checked_text!(Name, "a name: use letters, digits and `_-.`", |text| {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+});
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {

@@ -9,11 +9,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::files::name_of;
 use crate::util::{WebUrl, serde_as_text, text};
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Remote {
     Web(WebUrl),
     /// `ssh://…`, `git://…` or `USER@HOST:PATH`, which only git reaches.
     Other(String),
+    #[display("{}", _0.display())]
     Local(PathBuf),
 }
 
@@ -82,16 +83,6 @@ impl FromStr for Remote {
 
     fn from_str(text: &str) -> Result<Self> {
         Self::parse(text, str::parse)
-    }
-}
-
-impl fmt::Display for Remote {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Web(url) => url.fmt(formatter),
-            Self::Other(address) => address.fmt(formatter),
-            Self::Local(path) => path.display().fmt(formatter),
-        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! SHA-256 digests.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::path::Path;
 use std::str::FromStr;
@@ -11,7 +10,9 @@ use sha2::{Digest as _, Sha256};
 
 use crate::util::serde_as_text;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug, derive_more::Display)]
+#[debug("{self}")]
+#[display("sha256:{}", self.hex())]
 pub struct Digest([u8; 32]);
 
 impl Digest {
@@ -56,18 +57,6 @@ impl FromStr for Digest {
             *byte = u8::from_str_radix(&hex[2 * position..][..2], 16)?;
         }
         Ok(Self(bytes))
-    }
-}
-
-impl fmt::Display for Digest {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sha256:{}", self.hex())
-    }
-}
-
-impl fmt::Debug for Digest {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, formatter)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Bytes by hash, and remembered results by key. Safe for several processes: everything is
 //! written to a temporary file, checked, then renamed.
 
-mod care;
 mod digest;
-mod elsewhere;
+mod maintenance;
+mod remote;
 
 use std::collections::BTreeSet;
 use std::fs::{File, Permissions};
@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::util::{Problem, files};
-pub use care::PARTS;
 pub use digest::{Digest, Hasher, bare_digest};
-pub use elsewhere::{PARALLEL_TRANSFERS, SharedResults, Supplier};
+pub use maintenance::PARTS;
+pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
@@ -37,7 +37,7 @@ pub struct Store {
     in_use: File,
     /// The blobs that this process has read.
     used: Mutex<BTreeSet<Digest>>,
-    elsewhere: elsewhere::Elsewhere,
+    remote: remote::Remote,
 }
 
 impl Store {
@@ -59,14 +59,14 @@ impl Store {
         if !root.join("CACHEDIR.TAG").exists() {
             fs_err::write(root.join("CACHEDIR.TAG"), "Signature: 8a477f597d28d172789f06886806bc55\n")?;
         }
-        let in_use = care::share(root.join("blobs"))?;
+        let in_use = maintenance::share(root.join("blobs"))?;
         // Keeps `abandoned` from seeing the new folder before it is locked.
         let all = File::open(root.join("tmp"))?;
         all.lock_shared()?;
         let scratch = tempfile::tempdir_in(root.join("tmp"))?;
         let lock = File::open(scratch.path())?;
         lock.lock()?;
-        Ok(Self { root, scratch, _scratch_lock: lock, in_use, used: Mutex::default(), elsewhere: Default::default() })
+        Ok(Self { root, scratch, _scratch_lock: lock, in_use, used: Mutex::default(), remote: Default::default() })
     }
 
     /// The temporary folders of processes that were killed.
@@ -114,11 +114,11 @@ impl Store {
 
     /// Also notices a blob that a power cut left short.
     pub fn has(&self, blob: &Blob) -> bool {
-        self.find(&blob.digest) == Some(*blob) || self.is_promised(blob)
+        self.find(&blob.digest) == Some(*blob) || self.is_deferred(blob)
     }
 
     pub fn open_blob(&self, digest: &Digest) -> Result<File> {
-        self.redeem(digest)?;
+        self.fetch_if_deferred(digest)?;
         self.note_use(digest);
         Ok(fs_err::File::open(self.path(digest))?.into_file())
     }
@@ -188,7 +188,7 @@ impl Store {
         is_usable: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let shared = self.elsewhere.results.get().zip(Digest::of_value(key).ok());
+        let shared = self.remote.results.get().zip(Digest::of_value(key).ok());
         let value = match self.recall(kind, key).filter(&is_usable) {
             Some(value) => value,
             None => {

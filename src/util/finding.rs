@@ -34,7 +34,7 @@ impl Finding {
     }
 
     pub fn of_error(error: &anyhow::Error) -> Self {
-        Self { hint: super::Problem::hint_of(error), ..Self::failed(format!("{error:#}")) }
+        Self { hint: super::Problem::of(error).hint, ..Self::failed(format!("{error:#}")) }
     }
 
     pub fn not_run(reason: impl Into<String>) -> Self {

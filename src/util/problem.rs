@@ -1,8 +1,9 @@
 //! An error that carries an exit code and a remedy.
 
-use std::fmt;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize, derive_more::Display)]
+#[display("{message}")]
 pub struct Problem {
     pub exit_code: u8,
     pub message: String,
@@ -29,23 +30,18 @@ impl Problem {
         Self { exit_code, message, hint: None }
     }
 
-    pub fn hint_of(error: &anyhow::Error) -> Option<String> {
-        error.downcast_ref::<Self>()?.hint.clone()
+    /// With the whole chain of causes as its message.
+    pub fn of(error: &anyhow::Error) -> Self {
+        Self { message: format!("{error:#}"), ..error.downcast_ref().cloned().unwrap_or(Self::failed("")) }
     }
 
     pub fn is_the_machines(error: &anyhow::Error) -> bool {
-        error.downcast_ref::<Self>().is_some_and(|problem| problem.exit_code == 3)
+        Self::of(error).exit_code == 3
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
         self
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
     }
 }
 

@@ -1,12 +1,10 @@
 //! Text as people save it, and text for people to read.
 
-use std::fmt::{self, Display};
-use std::marker::PhantomData;
+use std::fmt::Display;
 use std::path::Path;
-use std::str::FromStr;
 
 use anyhow::Result;
-use serde::de::{DeserializeOwned, Visitor};
+use serde::de::DeserializeOwned;
 
 use super::Problem;
 
@@ -14,16 +12,8 @@ use super::Problem;
 pub fn read(path: &Path) -> Result<String> {
     let bytes =
         std::fs::read(path).map_err(|error| Problem::usage(format!("cannot read {}: {error}", path.display())))?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let text = Some(text).filter(|text| !is_malformed && !text.contains('\0')).ok_or_else(|| {
         Problem::usage(format!("{} is not UTF-8 or UTF-16 text", path.display())).hint("save it as UTF-8")
     })?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
@@ -103,21 +93,6 @@ pub fn some_of(items: &[impl Display], most: usize) -> String {
     match items.len().saturating_sub(most) {
         0 => shown,
         more => format!("{shown} and {more} more"),
-    }
-}
-
-/// Parses inside the visitor, which is where TOML attaches a value's own line to an error.
-pub struct Parsed<T>(pub PhantomData<T>);
-
-impl<T: FromStr<Err: Display>> Visitor<'_> for Parsed<T> {
-    type Value = T;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a string")
-    }
-
-    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<T, E> {
-        text.parse().map_err(|error| E::custom(format!("{error:#}")))
     }
 }
 

@@ -1,6 +1,5 @@
 //! URLs that cannot leak a password, because parsing takes it out.
 
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Mutex;
 
@@ -12,7 +11,7 @@ use super::held;
 use super::{serde_as_text, text};
 
 /// An HTTP or HTTPS URL without a login, so it is safe in a lock or a log.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
 pub struct WebUrl(Url);
 
 #[derive(Clone)]
@@ -87,12 +86,6 @@ impl WebUrl {
             Self(url.clone()).remember(login);
         }
         Ok(Self(url))
-    }
-}
-
-impl fmt::Display for WebUrl {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
     }
 }
 

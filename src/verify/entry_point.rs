@@ -14,22 +14,8 @@ const MARK: &str = "mlimg: the check starts";
 /// An entry point that has not started its arguments by then is taken never to do so.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Programs whose purpose is to start their arguments.
-const LAUNCHERS: &[&str] = &[
-    "catatonit",
-    "conda",
-    "docker-init",
-    "dumb-init",
-    "env",
-    "gosu",
-    "mamba",
-    "micromamba",
-    "pixi",
-    "poetry",
-    "su-exec",
-    "tini",
-    "tini-static",
-    "uv",
-];
+const LAUNCHERS: &str = "catatonit conda docker-init dumb-init env gosu mamba micromamba pixi poetry su-exec tini \
+    tini-static uv";
 /// Succeeds if one of its arguments is a script that uses its own arguments, or is the text of one.
 const USES_ARGUMENTS: &str = r#"for word; do
     case $word in *'$@'* | *'${@'*) exit 0 ;; esac
@@ -41,24 +27,25 @@ done; exit 1"#;
 pub struct EntryPoint(Vec<String>);
 
 impl EntryPoint {
-    /// The entry point to use, which is none unless `words` start their arguments, and the report of that.
+    /// Becomes `words` if those start their arguments.
     /// A server or a training job is never started to find out.
-    pub fn try_out(words: &[String], run: impl Fn(&[String], Duration) -> Result<Output>) -> Result<(Self, Finding)> {
+    pub fn adopt(&mut self, words: &[String], run: impl Fn(&[String], Duration) -> Result<Output>) -> Result<Finding> {
         let (shown, shell) = (words.join(" "), |script: &str| ["/bin/sh", "-c", script, "sh"].map(str::to_owned));
         if !is_launcher(words) && !run(&[&shell(USES_ARGUMENTS), words].concat(), PATIENCE)?.succeeded() {
             let reason = format!("`{shown}` is a program of its own, so the checks do not go through it");
-            return Ok((Self::default(), Finding::not_run(reason)));
+            return Ok(Finding::not_run(reason));
         }
         let candidate = Self(words.to_vec());
         let output = candidate.run(&shell("echo 'two words'"), |command| run(command, PATIENCE))?;
         if output.succeeded() && output.text()?.starts_with("two words\n") {
-            return Ok((candidate, Finding::passed(format!("the checks start through `{shown}`"))));
+            *self = candidate;
+            return Ok(Finding::passed(format!("the checks start through `{shown}`")));
         }
         // It may wait for a service or a secret that only its deployment has.
         let said = text::tail(&report::finding(&output)?.log, 5);
         let reason =
             format!("`{shown}` did not start the command given to it, so the checks do not go through it\n{said}");
-        Ok((Self::default(), Finding::not_run(reason.trim_end())))
+        Ok(Finding::not_run(reason.trim_end()))
     }
 
     /// The output of `command` alone. It fails if the entry point never started it.
@@ -81,7 +68,8 @@ impl EntryPoint {
 
 /// Whether `words` are a launcher and its options, with no program for it to start.
 fn is_launcher(words: &[String]) -> bool {
-    let is_known = |word: &str| word.rsplit('/').next().is_some_and(|name| LAUNCHERS.contains(&name));
+    let is_known =
+        |word: &str| word.rsplit('/').next().is_some_and(|name| LAUNCHERS.split(' ').any(|known| known == name));
     let is_option = |pair: &[String]| {
         let (before, word) = (pair[0].as_str(), pair[1].as_str());
         let is_value = ["-n", "--name", "-p", "--prefix", "-e", "--environment"].contains(&before)

@@ -10,9 +10,9 @@ use crate::kubernetes::{self, Cluster, Node, Pod};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::sandbox::Job;
-use crate::stage::{contents, launch};
 use crate::store::Digest;
 use crate::util::{Finding, Problem, parallel};
+use crate::{installed, launch};
 
 const NODES_AT_ONCE: usize = 16;
 
@@ -34,10 +34,10 @@ impl Request {
         cluster: &Cluster,
         nodes: &[Option<Node>],
     ) -> Result<Fleet> {
-        let (Subject { digest, image, .. }, lock) = (subject, contents::lock_on_top(machine, subject.image)?);
-        let (job, name) =
-            (launch::limited(lock.as_ref(), Job::default()), lock.as_ref().map_or(subject.name.to_owned(), Lock::name));
-        let wishes = self.wishes(lock.as_ref());
+        let (Subject { digest, image, .. }, embedded) = (subject, installed::lock_on_top(machine, subject.image)?);
+        let lock = embedded.as_ref().map(|embedded| &embedded.lock);
+        let (job, name) = (launch::limited(lock, Job::default()), lock.map_or(subject.name.to_owned(), Lock::name));
+        let wishes = self.wishes(lock);
         let ranks = wishes.gpu.as_ref().and_then(|gpu| gpu.tensor_parallel).map_or(1, |ranks| usize::from(ranks.get()));
         let check = |node: &Option<Node>| {
             // A node is proven by all of its GPUs.
@@ -52,11 +52,7 @@ impl Request {
                 }
                 pod => pod.and_then(|pod| {
                     node = Some(pod.node.clone());
-                    self.verifier(machine, Runtime::Kubernetes(pod), lock.as_ref(), None, Some(image)).verify(
-                        &name,
-                        Some(digest),
-                        "kubernetes",
-                    )
+                    self.verify(machine, Runtime::Kubernetes(pod), embedded.as_ref(), None, Some(subject))
                 }),
             };
             let mut report = outcome.unwrap_or_else(|error| unchecked(&name, digest, &error));

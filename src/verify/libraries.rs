@@ -136,8 +136,7 @@ impl Verifier<'_> {
             "add the Debian packages that have these libraries to [apt]"
         };
         faults.append(&mut self.built_for_another_torch(scratch.path(), inventory, &listing)?);
-        let mut tree = Tree::default();
-        tree.add_layers(self.machine.store, base, self.machine.workers)?;
+        let tree = Tree::of(self.machine.store, base, self.machine.workers)?;
         let shadows = OwnBuilds::of(&tree).shadowed_by(files.iter().map(String::as_str));
         let optional = warnings.into_iter().map(|warning| format!("optional: {warning}"));
         Ok(Finding::unless(faults, format!("{} ELF files", files.len())).warning(shadows).warning(optional).hint(hint))

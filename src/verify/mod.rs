@@ -6,6 +6,7 @@ mod libraries;
 mod on_gpu;
 mod packages;
 mod recipes;
+pub mod render;
 mod report;
 mod runtime;
 mod smoke;
@@ -16,14 +17,15 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::docker::{Container, Engine};
+use crate::gpu::facts::Hardware;
 use crate::gpu::{Access, Precision, Selection, rules};
 use crate::image::Image;
-use crate::lockfile::Lock;
+use crate::launch::Launch;
+use crate::lockfile::{Embedded, Lock};
 use crate::machine::Machine;
 use crate::manifest::Verify;
 use crate::python::Inventory;
 use crate::sandbox::Output;
-use crate::stage::launch::Launch;
 use crate::store::Digest;
 use crate::util::{Finding, Status, text};
 use entry_point::EntryPoint;
@@ -57,61 +59,50 @@ impl Request {
         let gpus = self.gpus.as_ref().map(|selection| Access::find(&machine.settings, selection)).transpose()?;
         let launch = Launch::of(machine, subject.image)?;
         let runtime = Runtime::sandbox(machine, subject.image, &launch.job, gpus)?;
-        self.verifier(machine, runtime, launch.lock.as_ref(), Some(&launch), Some(subject.image)).verify(
-            subject.name,
-            Some(subject.digest),
-            "sandbox",
-        )
+        self.verify(machine, runtime, launch.embedded.as_ref(), Some(&launch), Some(subject))
     }
 
     /// An image that the engine did not have is removed from it again.
     pub fn in_docker(&self, machine: &Machine, subject: Subject) -> Result<Report> {
         let (engine, launch) = (Engine::connect()?, Launch::of(machine, subject.image)?);
-        let gpus = self.gpus.as_ref().map(Selection::outside);
+        let (gpus, job) = (self.gpus.as_ref().map(Selection::outside), runtime::without_network(&launch.job));
         let present = engine.find(machine.store, &subject.digest)?;
         let id = present.clone().map_or_else(|| engine.load(machine.store, &subject.digest, None), Ok)?;
-        let report = Container::start(
-            &engine,
-            &id,
-            &runtime::without_network(&launch.job),
-            gpus.as_ref().map(Selection::devices),
-        )
-        .and_then(|container| {
-            self.verifier(machine, Runtime::Docker(container), launch.lock.as_ref(), Some(&launch), Some(subject.image))
-                .verify(subject.name, Some(subject.digest), "docker")
-        });
+        let runtime = Container::start(&engine, &id, &job, gpus.as_ref().map(Selection::devices)).map(Runtime::Docker);
+        let report = runtime
+            .and_then(|runtime| self.verify(machine, runtime, launch.embedded.as_ref(), Some(&launch), Some(subject)));
         if present.is_none() {
             engine.remove(&id);
         }
         report
     }
 
-    pub fn here(&self, machine: &Machine, lock: Option<&Lock>, digest: Option<Digest>) -> Result<Report> {
+    pub fn here(&self, machine: &Machine, lock: Option<&Embedded>, digest: Option<Digest>) -> Result<Report> {
         let runtime = Runtime::Here { gpus: self.gpus.as_ref(), scratch: machine.store.temporary_folder()? };
-        self.verifier(machine, runtime, lock, None, None).verify("this environment", digest, "here")
+        Ok(Report { digest, ..self.verify(machine, runtime, lock, None, None)? })
     }
 
-    fn verifier<'a>(
+    /// There is no `subject` inside the image, where its start-up has already happened.
+    fn verify(
         &self,
-        machine: &'a Machine,
-        runtime: Runtime<'a>,
-        lock: Option<&'a Lock>,
-        launch: Option<&'a Launch>,
-        image: Option<&'a Image>,
-    ) -> Verifier<'a> {
-        let wishes = self.wishes(lock);
-        let (timeout, uses_gpus) = (self.timeout(&wishes), self.gpus.is_some());
-        Verifier {
-            machine,
-            runtime,
-            lock,
-            launch,
-            image,
-            wishes,
-            timeout,
-            uses_gpus,
-            entry_point: EntryPoint::default(),
+        machine: &Machine,
+        runtime: Runtime,
+        embedded: Option<&Embedded>,
+        launch: Option<&Launch>,
+        subject: Option<Subject>,
+    ) -> Result<Report> {
+        let (lock, mut checks) = (embedded.map(|embedded| &embedded.lock), Checks::default());
+        let (wishes, image) = (self.wishes(lock), subject.map(|subject| subject.image));
+        let (timeout, entry_point) = (self.timeout(&wishes), EntryPoint::default());
+        let mut verifier = Verifier { machine, runtime, lock, launch, image, wishes, timeout, entry_point };
+        verifier.try_entry_point(&mut checks)?;
+        let Hardware { gpus, driver, .. } = verifier.check(&mut checks, self.gpus.is_some())?;
+        for key in embedded.iter().flat_map(|embedded| &embedded.unknown) {
+            checks.add(&format!("lock: {key}"), || Ok(Finding::not_run("only a newer mlimg can check this")))?;
         }
+        let name = lock.map_or(subject.map_or("this environment", |subject| subject.name).into(), Lock::name);
+        let (digest, ok) = (subject.map(|subject| subject.digest), checks.count(Status::Failed) == 0);
+        Ok(Report { name, digest, runtime: verifier.runtime.name(), node: None, gpus, driver, ok, checks })
     }
 
     fn wishes(&self, lock: Option<&Lock>) -> Verify {
@@ -136,40 +127,31 @@ struct Verifier<'a> {
     runtime: Runtime<'a>,
     lock: Option<&'a Lock>,
     launch: Option<&'a Launch>,
-    /// `None` from inside it, where its start-up has already happened.
     image: Option<&'a Image>,
     wishes: Verify,
     timeout: Duration,
-    uses_gpus: bool,
     entry_point: EntryPoint,
 }
 
 impl Verifier<'_> {
-    fn verify(mut self, name: &str, digest: Option<Digest>, runtime: &'static str) -> Result<Report> {
-        let mut checks = Checks::default();
-        if let Some(words) =
-            self.image.map(|image| image.setting::<Vec<String>>("Entrypoint")).filter(|words| !words.is_empty())
-        {
-            checks.add("entry point", || {
-                let run =
-                    |command: &[String], patience| self.runtime.run(self.machine, command, With::Nothing, patience);
-                let (entry_point, finding) = EntryPoint::try_out(&words, run)?;
-                self.entry_point = entry_point;
-                Ok(finding)
-            })?;
+    fn try_entry_point(&mut self, checks: &mut Checks) -> Result<()> {
+        let words: Vec<String> = self.image.map(|image| image.setting("Entrypoint")).unwrap_or_default();
+        let run = |command: &[String], patience| self.runtime.run(self.machine, command, With::Nothing, patience);
+        if !words.is_empty() {
+            checks.add("entry point", || self.entry_point.adopt(&words, run))?;
         }
-        let look = |on_gpu| Smoke::install(&self, on_gpu).and_then(|smoke| Ok((smoke.facts()?, smoke)));
-        // First, so that a machine with no GPU says so at once.
-        let gpu = self.uses_gpus.then(|| look(true));
-        let hardware = gpu
-            .iter()
-            .flatten()
-            .map(|(facts, _)| on_gpu::require_gpus(facts).map(|()| facts.hardware.clone()))
-            .next()
-            .transpose()?
-            .unwrap_or_default();
+        Ok(())
+    }
 
-        self.plain(&mut checks)?;
+    fn check(&self, checks: &mut Checks, uses_gpus: bool) -> Result<Hardware> {
+        let look = |on_gpu| Smoke::install(self, on_gpu).and_then(|smoke| Ok((smoke.facts()?, smoke)));
+        // First, so that a machine with no GPU says so at once.
+        let gpu = uses_gpus.then(|| look(true));
+        let facts = gpu.iter().flatten().map(|(facts, _)| facts).next();
+        facts.iter().try_for_each(|facts| on_gpu::require_gpus(facts))?;
+        let hardware = facts.map(|facts| facts.hardware.clone()).unwrap_or_default();
+
+        self.plain(checks)?;
         let targets = self.wishes.gpu.as_ref().map(|gpu| &gpu.architectures).filter(|targets| !targets.is_empty());
         match (targets.is_some() || self.wishes.quantization.is_some()).then(|| look(false)) {
             Some(Ok((facts, mut smoke))) => {
@@ -178,19 +160,18 @@ impl Verifier<'_> {
                 })?;
                 if let Some(precision) = self.wishes.quantization {
                     smoke.precision = precision;
-                    recipes::on_cpu(&mut checks, &smoke, &facts)?;
+                    recipes::on_cpu(checks, &smoke, &facts)?;
                 }
             }
             Some(Err(error)) => drop(checks.add("Python", || Err(error))?),
             None => {}
         }
         match gpu {
-            Some(Ok((facts, smoke))) => self.on_gpu(&mut checks, smoke, &facts)?,
+            Some(Ok((facts, smoke))) => self.on_gpu(checks, smoke, &facts)?,
             Some(Err(error)) => drop(checks.add("GPU", || Err(error))?),
-            None => self.without_gpu(&mut checks)?,
+            None => self.without_gpu(checks)?,
         }
-        let (name, ok) = (self.lock.map_or(name.to_owned(), Lock::name), checks.count(Status::Failed) == 0);
-        Ok(Report { name, digest, runtime, node: None, gpus: hardware.gpus, driver: hardware.driver, ok, checks })
+        Ok(hardware)
     }
 
     fn plain(&self, checks: &mut Checks) -> Result<()> {
@@ -212,7 +193,7 @@ impl Verifier<'_> {
         checks.add("shared libraries", || self.libraries(inventory.as_ref()))?;
         checks.add("driver libraries", || self.driver_libraries())?;
         for module in &self.wishes.imports {
-            checks.add(&format!("import {module}"), || self.import(With::Nothing, &module.to_string()))?;
+            checks.add(&format!("import {module}"), || self.import(With::Nothing, module.as_str()))?;
         }
         for command in &self.wishes.commands {
             checks.add(&format!("$ {command}"), || report::finding(&self.run(["/bin/sh", "-c", command])?))?;

@@ -59,15 +59,11 @@ impl Verifier<'_> {
             checks.add("GPU: all-reduce", || Ok(Finding::failed("the image has no torch to run it with")))?;
         } else if ranks > 1 {
             let lack = (smoke.ranks < ranks).then(|| "there are too few GPUs".to_owned());
-            recipes::follow(
-                checks,
-                &smoke,
-                vec![("GPU: all-reduce".into(), "with_torch.all_reduce")],
-                obstacle.clone().or(lack),
-            )?;
+            let stage = ("GPU: all-reduce".into(), "with_torch.all_reduce");
+            recipes::follow(checks, &smoke, vec![stage], obstacle.clone().or(lack))?;
         }
         for module in &wishes.imports {
-            checks.add(&format!("GPU: import {module}"), || self.import(With::ScratchAndGpus, &module.to_string()))?;
+            checks.add(&format!("GPU: import {module}"), || self.import(With::ScratchAndGpus, module.as_str()))?;
         }
         for command in &wishes.commands {
             checks.add(&format!("GPU: $ {command}"), || {

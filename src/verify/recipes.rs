@@ -108,15 +108,8 @@ pub fn on_gpu(
         })?;
     }
     if has_plain_engines {
-        follow(
-            checks,
-            smoke,
-            vec![
-                named("TensorRT engine build", "with_tensorrt.build"),
-                named("TensorRT engine run", "with_tensorrt.run"),
-            ],
-            obstacle,
-        )?;
+        let stages = [("TensorRT engine build", "with_tensorrt.build"), ("TensorRT engine run", "with_tensorrt.run")];
+        follow(checks, smoke, stages.map(|(name, stage)| named(name, stage)).into(), obstacle)?;
     }
     Ok(())
 }

@@ -10,8 +10,7 @@ use crate::gpu::diagnosis::remedy;
 use crate::gpu::facts::Gpu;
 use crate::sandbox::Output;
 use crate::store::Digest;
-use crate::util::progress::Task;
-use crate::util::{Finding, Problem, Status, text};
+use crate::util::{Finding, Problem, Status, progress::Task, text};
 
 const LONGEST_LOG: usize = 1 << 16;
 

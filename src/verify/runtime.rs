@@ -51,6 +51,15 @@ impl<'a> Runtime<'a> {
         Ok(Self::Sandbox { image, job: Box::new(without_network(job)), gpus, scratch })
     }
 
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Sandbox { .. } => "sandbox",
+            Self::Docker(_) => "docker",
+            Self::Kubernetes(_) => "kubernetes",
+            Self::Here { .. } => "here",
+        }
+    }
+
     /// A folder that lasts from one command to the next. It may not exist yet.
     pub fn scratch(&self) -> String {
         match self {
@@ -96,13 +105,10 @@ impl<'a> Runtime<'a> {
 /// `job` for a place with only a loopback device. Open MPI leaves that out by default, so that spawning a worker
 /// fails and mpi4py's pool then waits for ever.
 pub fn without_network(job: &Job) -> Job {
-    let mut job = job.clone();
-    for part in ["btl", "oob"] {
-        job.environment.insert(format!("OMPI_MCA_{part}_tcp_if_include"), "lo".into());
-        // It refuses to have both lists.
-        job.environment.entry(format!("OMPI_MCA_{part}_tcp_if_exclude")).and_modify(String::clear);
-    }
-    job
+    // It refuses to have both lists, so an image's own list of exclusions is cut down instead.
+    let excludes = job.environment.contains_key("OMPI_MCA_btl_tcp_if_exclude");
+    let (list, devices) = if excludes { ("exclude", "sppp") } else { ("include", "lo") };
+    job.clone().with_variables([(format!("OMPI_MCA_btl_tcp_if_{list}"), devices.into())])
 }
 
 fn run_here(command: &mut Command, [stdout, stderr]: [&NamedTempFile; 2], timeout: Duration) -> Result<Option<u8>> {

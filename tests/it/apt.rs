@@ -6,7 +6,6 @@ use crate::support::images::{DEBIAN, Files, Layout};
 use crate::support::servers::Server;
 use crate::support::{Project, contains};
 
-/// Faults 11, 12, 14 and 16.
 #[test]
 fn scripts_and_triggers_run_offline_and_leave_no_traces() {
     need!("dpkg-scanpackages", "gpg", "gcc");
@@ -66,7 +65,6 @@ fn scripts_and_triggers_run_offline_and_leave_no_traces() {
     assert!(found.is_empty(), "{found:?}");
 }
 
-/// Fault 17.
 #[test]
 fn the_day_is_taken_out_of_shadow_and_random_files_are_named() {
     need!("dpkg-scanpackages", "gpg");

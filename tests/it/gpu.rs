@@ -114,7 +114,6 @@ fn the_checks_also_run_from_inside_a_container() {
     inside("", "other-image").exits(2).says(&["its digest or its lockfile"]);
 }
 
-/// Faults 23 and 24.
 #[test]
 fn the_lock_refuses_a_driver_and_warns_of_a_second_ucx() {
     need!("dpkg-scanpackages", "gpg");
@@ -145,7 +144,7 @@ fn the_lock_refuses_a_driver_and_warns_of_a_second_ucx() {
     project.mlimg("verify").exits(0).says(&[warning]);
 }
 
-/// Faults 22 and 23, in an image that mlimg did not build.
+/// In an image that mlimg did not build.
 #[test]
 fn a_compat_folder_is_a_warning_and_a_baked_in_driver_a_failure() {
     need!("gcc");

@@ -14,7 +14,6 @@ fn default_index(project: &Project) -> Server {
     server
 }
 
-/// Faults 10 and 29.
 #[test]
 fn pins_hold_until_they_are_upgraded() {
     let mut project = Project::new();
@@ -56,7 +55,6 @@ fn pins_hold_until_they_are_upgraded() {
     assert_eq!(project.mlimg("build old.lock").ok(), digest);
 }
 
-/// Fault 9.
 #[test]
 fn a_stub_names_the_real_index_and_a_bound_index_serves_only_its_packages() {
     let project = Project::new();

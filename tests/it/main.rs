@@ -1,5 +1,4 @@
 //! The real binary against real dpkg, uv, pip, docker-registry, Docker and podman.
-//! "Fault N" numbers a kind of failure that other image builders have had in the field.
 
 mod apt;
 mod bases;
@@ -8,6 +7,7 @@ mod cluster;
 mod copies;
 mod diff;
 mod docker;
+mod goldens;
 mod gpu;
 mod indexes;
 mod init;
@@ -28,6 +28,7 @@ mod sdists;
 mod sources;
 mod steps;
 mod store;
+mod structure;
 mod support;
 mod users;
 mod verify;

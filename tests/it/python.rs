@@ -9,7 +9,6 @@ fn version(project: &Project, module: &str) -> String {
     project.inside(&format!("python3 -c 'import {module}; print({module}.VERSION)'"))
 }
 
-/// Fault 1.
 #[test]
 fn the_bases_own_torch_is_kept_or_the_lock_says_who_objects() {
     let project = Project::new();
@@ -72,7 +71,6 @@ fn the_bases_packages_are_not_broken_without_leave() {
     assert_eq!((left.as_str(), version(&project, "looseversion").as_str()), ("", "2"));
 }
 
-/// Faults 2 and 13.
 #[test]
 fn egg_info_counts_and_a_hidden_dist_info_does_not() {
     let (project, site) = (Project::new(), &DEBIAN.site);
@@ -92,7 +90,6 @@ fn egg_info_counts_and_a_hidden_dist_info_does_not() {
     assert_eq!(project.inside("ls /d"), "new");
 }
 
-/// Fault 4.
 #[test]
 fn a_wheel_may_not_overwrite_a_base_package_unasked() {
     let project = Project::new();
@@ -114,7 +111,6 @@ fn a_wheel_may_not_overwrite_a_base_package_unasked() {
     }
 }
 
-/// Fault 5.
 #[test]
 fn two_wheels_may_share_a_path_only_with_the_same_bytes_or_a_winner() {
     let project = Project::new();
@@ -132,7 +128,6 @@ fn two_wheels_may_share_a_path_only_with_the_same_bytes_or_a_winner() {
     }
 }
 
-/// Fault 7.
 #[test]
 fn an_apt_owned_package_is_shadowed_and_nothing_is_deleted() {
     let project = Project::new();
@@ -145,7 +140,6 @@ fn an_apt_owned_package_is_shadowed_and_nothing_is_deleted() {
     project.mlimg("lock app.toml").exits(1).says(&["belongs to apt"]);
 }
 
-/// Fault 8.
 #[test]
 fn the_bases_pip_settings_are_named_and_not_obeyed() {
     let (project, dead) = (Project::new(), Server::folder("/nonexistent".into()));
@@ -226,7 +220,6 @@ fn layers_go_through_the_bases_links_and_repeat_its_folders() {
     assert_eq!((layer["scratch"].mode, layer["scratch/own"].mode, layer["scratch/own"].uid), (0o1777, 0o700, 1234));
 }
 
-/// Fault 21.
 #[test]
 fn forty_wheels_fit_on_a_base_of_118_layers() {
     let project = Project::new();

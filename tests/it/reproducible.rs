@@ -1,9 +1,9 @@
 //! One lock, one digest.
 
 use crate::need;
-use crate::support::images::{DEBIAN, Files, Layout};
-use crate::support::wheels::{Wheel, noise};
-use crate::support::{Project, sha256};
+use crate::support::Project;
+use crate::support::images::{DEBIAN, Layout};
+use crate::support::wheels::Wheel;
 
 #[test]
 fn the_example_gives_one_digest_for_root_and_an_ordinary_user() {
@@ -23,7 +23,6 @@ fn the_example_gives_one_digest_for_root_and_an_ordinary_user() {
     assert_eq!(project.as_ordinary_user(true, script).ok(), format!("{digest}\n{digest}"));
 }
 
-/// Fault 15.
 #[test]
 fn bytecode_does_not_depend_on_what_was_compiled_before() {
     let imports = "import some_name\ndef f():\n    import some_name\n    return '-', 'a b'\n";
@@ -46,53 +45,6 @@ fn bytecode_does_not_depend_on_what_was_compiled_before() {
     assert!(first == bytecode("", imports, 4));
 }
 
-/// Fault 18. If this fails, the image format has changed: old locks would get new digests.
-#[test]
-fn format_1_has_its_golden_digest() {
-    let text =
-        |seed| noise(seed, 1_500_000).iter().map(|byte| b"etaoin shrdlu\n"[usize::from(byte % 14)]).collect::<Vec<_>>();
-    let mut wheel = Wheel::new("golden", "1")
-        .file("golden/spliced.txt", text(1))
-        .file("golden/spliced.bin", noise(2, 300_000))
-        .file("golden/just-spliced", &text(4)[..4096])
-        .file("golden/just-not", &text(5)[..4095])
-        .file(&format!("golden/{}.py", "long".repeat(30)), "")
-        .file("golden-1.data/scripts/script", "#!python\nprint()\n")
-        .file("golden-1.dist-info/entry_points.txt", "[console_scripts]\ngolden = golden:main\n");
-    for (number, piece) in text(3).chunks(1000).enumerate() {
-        wheel = wheel.file(&format!("golden/small/{number}"), piece);
-    }
-    let mut wheels = vec![
-        ("golden".to_owned(), wheel),
-        ("large".into(), Wheel::new("large", "1").file("large/data", noise(6, 8 << 20))),
-    ];
-    wheels.extend((0..12).map(|number| format!("w{number}")).map(|name| (name.clone(), Wheel::new(&name, "1"))));
-    let pin = |(name, wheel): &(String, Wheel)| {
-        let (file, bytes, late) = (wheel.file_name(), wheel.bytes(), name == "w0");
-        let (hash, size) = (sha256(&bytes), bytes.len());
-        format!("[[pip.package]]\nname = '{name}'\nversion = '1'\nfile = '{file}'\nsha256 = '{hash}'\nsize = {size}\n")
-            + &format!("path = 'wheels/{file}'\nlate = {late}\nrequired-by = ['manifest', 'other']\n")
-    };
-    let pins: String = wheels.iter().map(pin).collect();
-    for jobs in [1, 8] {
-        let project = Project::with_empty_store();
-        let files = Files::new()
-            .folder("usr/lib", 0o750, 7)
-            .link("lib", "usr/lib")
-            .file("etc/passwd", "root:x:0:0::/root:/bin/sh\n");
-        let base = Layout::read(&Layout::empty(&project).layer(files).save());
-        wheels.iter().for_each(|(_, wheel)| wheel.save(&project));
-        let lock = include_str!("../fixtures/format-1.lock")
-            .replace("BASE", &sha256(base.manifest.to_string().as_bytes()))
-            + &pins;
-        project.write("golden.lock", lock);
-        assert_eq!(
-            project.mlimg(&format!("build golden.lock --offline --jobs {jobs}")).ok(),
-            "sha256:37529c61c80c177bed6282b1332c308a3f9f621f56a9aaa0a9eba3d8b8bf0de4"
-        );
-    }
-}
-
 #[test]
 fn the_committed_lock_matches_its_manifest_and_names_no_host() {
     let project = Project::new();
@@ -100,4 +52,27 @@ fn the_committed_lock_matches_its_manifest_and_names_no_host() {
     project.write("lockfiles/modelopt.lock", include_str!("../../lockfiles/modelopt.lock"));
     project.mlimg("lock images/modelopt.toml --check").ok();
     assert!(!project.read("lockfiles/modelopt.lock").contains("://"));
+}
+
+#[test]
+fn a_new_lock_takes_format_2_and_an_old_one_keeps_format_1_until_it_is_upgraded() {
+    let project = Project::new();
+    ["a", "b"].iter().for_each(|name| Wheel::new(name, "1").file("setup.py", name).save(&project));
+    project.pip(&DEBIAN.folder, "packages = ['a']");
+    let (newest, format) =
+        (project.mlimg("build app.toml --verify").ok(), || project.inside("grep ^format /usr/share/mlimg/lock.toml"));
+    assert_eq!(format(), "format = 2");
+    let downgrade = "sed -i -E 's/^(version|format) = 2$/\\1 = 1/' app.lock";
+    project.shell(downgrade).ok();
+    project.pip(&DEBIAN.folder, "packages = ['a']\n[verify]\nimports = ['a']");
+    project.mlimg("build app.toml --verify").ok();
+    assert_eq!(format(), "format = 1");
+    project.pip(&DEBIAN.folder, "packages = ['a']");
+    project.mlimg("lock app.toml --upgrade").exits(0).says(&["~ format number 1 -> 2"]);
+    assert_eq!(project.mlimg("build app.lock").ok(), newest);
+
+    // Version 1 has no key for stray files.
+    project.shell(downgrade).ok();
+    project.pip(&DEBIAN.folder, "packages = ['a', 'b']");
+    project.mlimg("lock app.toml").exits(0).says(&["~ format number 1 -> 2"]);
 }

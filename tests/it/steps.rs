@@ -2,7 +2,7 @@
 
 use crate::need;
 use crate::support::debs::{deb, flat, publish};
-use crate::support::images::DEBIAN;
+use crate::support::images::{DEBIAN, Files, Layout};
 use crate::support::servers::Server;
 use crate::support::wheels::Wheel;
 use crate::support::{Project, contains};
@@ -161,4 +161,17 @@ fn an_ordinary_user_gets_roots_digest() {
     let digest = project.mlimg("build app.toml").ok();
     project.as_ordinary_user(false, "$MLIMG build ../app.lock").exits(3).says(&["the step make"]);
     assert_eq!(project.as_ordinary_user(true, "umask 077; $MLIMG build ../app.lock").ok(), digest);
+}
+
+#[test]
+fn a_base_that_claims_anothers_diff_ids_gets_none_of_its_results() {
+    let project = Project::new();
+    let mut claimed = None;
+    for content in ["honest", "forged"] {
+        let mut base = Layout::debian(&project).layer(Files::new().file("input", content));
+        base.config["rootfs"] = claimed.get_or_insert(base.config["rootfs"].clone()).clone();
+        project.manifest(&base.save(), &step(&project, "copy", "cp /input /output", ""));
+        project.shell("rm -f app.lock; $MLIMG build app.toml").ok();
+        assert_eq!(project.inside("cat /output"), content);
+    }
 }

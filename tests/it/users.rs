@@ -1,4 +1,4 @@
-//! The image's user. Faults 19 and 20.
+//! The image's user.
 
 use crate::support::images::{DEBIAN, Layout, ngc_like};
 use crate::support::wheels::Wheel;

@@ -104,6 +104,21 @@ fn open_mpi_spawns_workers_with_no_network() {
     project.write("spawn.py", "from mpi4py.futures import MPIPoolExecutor\nif __name__ == '__main__':\n    with MPIPoolExecutor(1) as pool:\n        print('sum', pool.submit(sum, [1, 2]).result())");
     let rest = "[image.env]\nOMPI_MCA_rmaps_base_oversubscribe = '1'\nOMPI_MCA_btl_tcp_if_exclude = 'lo'\n[apt]\npackages = ['python3-mpi4py']\n\
         [[copy]]\nfrom = 'spawn.py'\nto = '/opt/'\n[user]\nname = 'dev'\n[verify]\ncommands = ['python3 /opt/spawn.py']\ntimeout = 120";
-    project.manifest(&DEBIAN.folder, rest);
-    project.mlimg("build app.toml --verify").exits(0).says(&["sum 3"]);
+    for rest in [rest, &rest.replace("OMPI_MCA_btl_tcp_if_exclude", "UNUSED")] {
+        project.manifest(&DEBIAN.folder, rest);
+        project.mlimg("build app.toml --verify").exits(0).says(&["sum 3"]);
+    }
+}
+
+#[test]
+fn an_image_of_a_newer_mlimg_runs_and_its_unknown_checks_are_not_run() {
+    let project = Project::new();
+    project.manifest(&DEBIAN.folder, "[verify]\ncommands = ['echo known']");
+    project.mlimg("build app.toml -o oci:out").ok();
+    let lock =
+        project.inside("cat /usr/share/mlimg/lock.toml").replace("format = 2", "format = 9") + "\nmodels = ['a']";
+    Layout::read(&project.path("out")).layer(Files::new().file("usr/share/mlimg/lock.toml", lock)).save();
+    project.mlimg("verify oci:out").exits(0).says(&["passed   $ echo known", "not run  lock: verify.models"]);
+    assert_eq!(project.mlimg("run oci:out -- echo ran").ok(), "ran");
+    project.mlimg("inspect oci:out --sbom spdx").ok();
 }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+use crate::assemble::Assembly;
 use crate::manifest::{Pip, PythonGlob};
 use crate::python::requirements_file::logical_lines;
 use crate::python::{Distribution, Inventory, Metadata, PackageName, Pin, Requirement, Unmet, Version};
-use crate::stage::Stage;
 use crate::store::Store;
 
 #[derive(Clone)]
@@ -81,10 +81,10 @@ impl<'a> BasePackages<'a> {
 
 /// NGC images pin their packages in a constraints file. mlimg does not obey it, but says where the
 /// lock differs, as pip inside the image will.
-pub fn warn_of_pip_constraints(store: &Store, stage: &Stage, pins: &[Pin]) -> Result<()> {
-    let stated = stage.image.environment().remove("PIP_CONSTRAINT").filter(|path| !path.is_empty());
+pub fn warn_of_pip_constraints(store: &Store, assembly: &Assembly, pins: &[Pin]) -> Result<()> {
+    let stated = assembly.image.environment().remove("PIP_CONSTRAINT").filter(|path| !path.is_empty());
     let path = stated.unwrap_or_else(|| "/etc/pip/constraint.txt".into());
-    for (_, line) in logical_lines(&stage.tree.read_text(store, &path)?.unwrap_or_default()) {
+    for (_, line) in logical_lines(&assembly.tree.read_text(store, &path)?.unwrap_or_default()) {
         let Ok(constraint) = line.parse::<Requirement>() else { continue };
         if let Some(pin) = pins.iter().find(|pin| pin.name == constraint.name && !constraint.allows(&pin.version)) {
             tracing::warn!(

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::base::BasePackages;
 use crate::http::loopback::Reply;
 use crate::manifest::{Pip, PipInputs, Provided};
-use crate::python::index::{Indexes, Offer, Shelf};
+use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::sdist::{self, Placeholder, Sdist};
 use crate::python::uv::Question;
@@ -29,7 +29,7 @@ pub enum Candidate {
     Base,
     /// A step builds it. What it requires is checked then.
     Step,
-    File(Box<Offer>),
+    File(Box<PackageFile>),
 }
 
 /// How much is known of a candidate's requirements.
@@ -59,7 +59,7 @@ pub struct Catalog<'a> {
     pub inputs: &'a PipInputs,
     pub inventory: &'a Inventory,
     pub base: &'a BasePackages<'a>,
-    pub in_sources: &'a BTreeMap<PackageName, (Offer, Metadata)>,
+    pub in_sources: &'a BTreeMap<PackageName, (PackageFile, Metadata)>,
     pub provided: Vec<Provided>,
     pub overrides: Vec<&'a Line>,
     /// The other lines, which may name a file or hashes.
@@ -121,7 +121,7 @@ impl Catalog<'_> {
         Ok(Reply::bytes("application/vnd.pypi.simple.v1+json", serde_json::to_vec(&page)?))
     }
 
-    pub fn was_locked(&self, offer: &Offer) -> bool {
+    pub fn was_locked(&self, offer: &PackageFile) -> bool {
         offer.sha256.is_some_and(|digest| self.earlier.contains(&digest))
     }
 
@@ -179,7 +179,7 @@ impl Catalog<'_> {
             self.in_sources.get(name).filter(|_| lines.iter().any(|line| line.requirement.project.is_some()));
         let named = in_source
             .map(|(offer, _)| offer.clone())
-            .or_else(|| links.into_values().find_map(|link| Offer::new(link.clone(), Shelf::Direct)));
+            .or_else(|| links.into_values().find_map(|link| PackageFile::new(link.clone(), Listing::Direct)));
         let mut offers = Vec::new();
         match (&named, self.base.is_protected(name)) {
             (Some(offer), true) => bail!(
@@ -189,8 +189,8 @@ impl Catalog<'_> {
             (Some(offer), false) => offers.push(offer.clone()),
             (None, true) => {}
             (None, false) => {
-                for shelf in self.shelves(name) {
-                    offers.append(&mut self.indexes.files(&shelf, name)?);
+                for listing in self.listings(name) {
+                    offers.append(&mut self.indexes.files(&listing, name)?);
                 }
             }
         }
@@ -214,12 +214,9 @@ impl Catalog<'_> {
             }
             match objection {
                 Some(reason) => *project.passed_over.entry(reason).or_default() += 1,
-                None => drop(
-                    project
-                        .versions
-                        .entry(offer.parsed.version.clone())
-                        .or_insert_with(|| Candidate::File(Box::new(offer))),
-                ),
+                None => {
+                    project.versions.entry(offer.parsed.version.clone()).or_insert(Candidate::File(offer.into()));
+                }
             }
         }
         if let Some(version) = self.base.version(name).filter(|_| named.is_none()) {
@@ -229,19 +226,19 @@ impl Catalog<'_> {
         Ok(project)
     }
 
-    fn shelves(&self, name: &PackageName) -> Vec<Shelf> {
+    fn listings(&self, name: &PackageName) -> Vec<Listing> {
         if let Some(bound) =
             self.wishes.extra_index.iter().find(|index| index.packages.iter().any(|glob| glob.matches(name.as_ref())))
         {
-            return vec![Shelf::Index(bound.url.clone())];
+            return vec![Listing::Index(bound.url.clone())];
         }
         let options = &self.inputs.requirements;
-        let indexes = [options.index.clone().map_or(Shelf::Default, Shelf::Index)];
-        let indexes = indexes.into_iter().chain(options.extra_indexes.iter().cloned().map(Shelf::Index));
-        options.find_links.iter().cloned().map(Shelf::Links).chain(indexes.filter(|_| !options.no_index)).collect()
+        let indexes = [options.index.clone().map_or(Listing::Default, Listing::Index)];
+        let indexes = indexes.into_iter().chain(options.extra_indexes.iter().cloned().map(Listing::Index));
+        options.find_links.iter().cloned().map(Listing::Links).chain(indexes.filter(|_| !options.no_index)).collect()
     }
 
-    fn objection(&self, offer: &Offer) -> Option<String> {
+    fn objection(&self, offer: &PackageFile) -> Option<String> {
         let (options, python, name) = (&self.inputs.requirements, &self.inventory.scheme.version, &offer.parsed.name);
         let is_wheel = offer.parsed.is_wheel();
 
@@ -279,19 +276,18 @@ impl Catalog<'_> {
             Candidate::Base => Knowledge::Known(self.base.description(name)),
             Candidate::Step => Knowledge::Known(Metadata::default()),
             Candidate::File(offer) => self.examine(&offer).unwrap_or_else(|error| {
-                let hint = Problem::hint_of(&error);
                 Knowledge::Failed(Problem {
-                    hint,
-                    ..Problem::failed(format!("cannot read {}: {error:#}", offer.file_name))
+                    exit_code: 1,
+                    ..Problem::of(&error.context(format!("cannot read {}", offer.file_name)))
                 })
             }),
         };
         Ok(held(&self.knowledge).entry(key).or_insert(known).clone())
     }
 
-    fn examine(&self, offer: &Offer) -> Result<Knowledge> {
+    fn examine(&self, offer: &PackageFile) -> Result<Knowledge> {
         let machine = self.indexes.machine;
-        if let (Shelf::Project(_), Some((_, metadata))) = (&offer.shelf, self.in_sources.get(&offer.parsed.name)) {
+        if let (Listing::Project(_), Some((_, metadata))) = (&offer.listing, self.in_sources.get(&offer.parsed.name)) {
             return Ok(Knowledge::Known(metadata.clone()));
         }
         if !offer.parsed.is_wheel() {

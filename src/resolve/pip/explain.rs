@@ -2,7 +2,7 @@
 
 use super::catalog::Catalog;
 use crate::python::Unmet;
-use crate::python::index::Offer;
+use crate::python::index::PackageFile;
 use crate::python::sdist::{Placeholder, successor};
 use crate::util::{Problem, held, text};
 
@@ -40,9 +40,9 @@ pub fn conflict(catalog: &Catalog, account: &str) -> Problem {
     Problem::failed(message).hint(hint)
 }
 
-pub fn placeholder(offer: &Offer, kind: &Placeholder, chain: &str) -> Problem {
+pub fn placeholder(offer: &PackageFile, kind: &Placeholder, chain: &str) -> Problem {
     let name = &offer.parsed.name;
-    let mut message = format!("{} from {} is a placeholder, not the package", offer.file_name, offer.shelf);
+    let mut message = format!("{} from {} is a placeholder, not the package", offer.file_name, offer.listing);
     let mut hint = format!("find the index that has the real {name}, and add it as a [[pip.extra-index]]");
     if let Placeholder::Stub { index } = kind {
         message += &format!(

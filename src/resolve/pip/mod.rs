@@ -13,14 +13,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context as _, Result, bail};
 
 use super::{Locker, sources};
+use crate::assemble::Assembly;
 use crate::lockfile::{Lock, Recipe};
 use crate::manifest::PipInputs;
-use crate::python::index::{Indexes, Offer, Shelf};
+use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::uv::Question;
 use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet};
-use crate::source::Sources;
-use crate::stage::{Stage, require_runnable};
+use crate::sandbox::require_runnable;
 use crate::util::{Problem, files, text};
 use base::BasePackages;
 use catalog::{Candidate, Catalog};
@@ -38,44 +38,32 @@ pub struct Resolved {
 #[derive(Clone, Copy)]
 struct Context<'a> {
     locker: &'a Locker<'a>,
-    stage: &'a Stage,
+    assembly: &'a Assembly<'a>,
     /// As far as it has got.
     lock: &'a Lock,
     previous: Option<&'a Lock>,
-    sources: &'a Sources,
     indexes: &'a Indexes<'a>,
     inventory: &'a Inventory,
     base: &'a BasePackages<'a>,
     inputs: &'a PipInputs,
     /// The projects in sources that the requirements name.
-    projects: &'a BTreeMap<PackageName, (Offer, Metadata)>,
+    projects: &'a BTreeMap<PackageName, (PackageFile, Metadata)>,
 }
 
 pub fn resolve(
     locker: &Locker,
-    stage: &Stage,
+    assembly: &Assembly,
     lock: &Lock,
     previous: Option<&Lock>,
-    sources: &Sources,
     inputs: PipInputs,
 ) -> Result<Resolved> {
     require_runnable(lock.platform())?;
     let (machine, wishes) = (locker.machine, &locker.manifest.sections.pip);
-    let inventory = &Inventory::of(machine, &stage.image, wishes.python.as_deref().unwrap_or("python3"))?;
+    let inventory = &Inventory::of(machine, &assembly.image, wishes.python.as_deref().unwrap_or("python3"))?;
     let (base, indexes, mut projects) =
         (&BasePackages::new(wishes, inventory), &Indexes::new(machine), BTreeMap::new());
-    let context = Context {
-        locker,
-        stage,
-        lock,
-        previous,
-        sources,
-        indexes,
-        inventory,
-        base,
-        inputs: &inputs,
-        projects: &BTreeMap::new(),
-    };
+    let (none_yet, inputs) = (&BTreeMap::new(), &inputs);
+    let context = Context { locker, assembly, lock, previous, indexes, inventory, base, inputs, projects: none_yet };
     let mut named = inputs.clone();
     for requirement in
         named.lines_mut().map(|line| &mut line.requirement).filter(|wanted| wanted.applies(&inventory.markers, &[]))
@@ -192,7 +180,7 @@ impl<'a> Context<'a> {
             });
             if sections.pip.exclude_newer.is_some()
                 && offer.uploaded.is_none()
-                && !matches!(offer.shelf, Shelf::Project(_))
+                && !matches!(offer.listing, Listing::Project(_))
             {
                 undated.push(name.clone());
             }
@@ -203,7 +191,7 @@ impl<'a> Context<'a> {
                 text::join(&undated, ", ")
             );
         }
-        base::warn_of_pip_constraints(self.locker.machine.store, self.stage, &packages)?;
+        base::warn_of_pip_constraints(self.locker.machine.store, self.assembly, &packages)?;
 
         let mut recipes = Vec::new();
         for ((_, offer), pin) in solution::files(&solution).zip(&packages).filter(|(_, pin)| !pin.is_wheel()) {
@@ -251,18 +239,18 @@ impl<'a> Context<'a> {
     }
 
     /// The file, and where it is to be found again.
-    fn pin(&self, offer: &Offer) -> Result<Pin> {
+    fn pin(&self, offer: &PackageFile) -> Result<Pin> {
         let Locker { machine, folder, .. } = self.locker;
         let mut pin = Pin::new(&offer.parsed, &offer.file_name, offer.fetch(machine)?);
-        match (&offer.link, &offer.shelf) {
-            (_, Shelf::Project(place)) => (pin.source, pin.file) = (Some(place.clone()), String::new()),
+        match (&offer.link, &offer.listing) {
+            (_, Listing::Project(place)) => (pin.source, pin.file) = (Some(place.clone()), String::new()),
             (Link::Path(local), _) => match sources::place_of(machine.store, local) {
                 Some(place) => pin.source = Some(place),
                 None => pin.path = Some(files::relative_to(folder, &files::folder_of(local))?.join(&offer.file_name)),
             },
-            (_, Shelf::Default) => {}
-            (_, Shelf::Index(address)) => pin.index = Some(address.clone()),
-            (_, Shelf::Links(Link::Url(page))) => pin.find_links = Some(page.clone()),
+            (_, Listing::Default) => {}
+            (_, Listing::Index(address)) => pin.index = Some(address.clone()),
+            (_, Listing::Links(Link::Url(page))) => pin.find_links = Some(page.clone()),
             (Link::Url(address), _) => pin.url = Some(address.clone()),
         }
         Ok(pin)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use pep508_rs::MarkerEnvironment;
 
 use super::catalog::Candidate;
-use crate::python::index::Offer;
+use crate::python::index::PackageFile;
 use crate::python::requirements_file::Line;
 use crate::python::{Metadata, PackageName, Requirement, Version};
 
@@ -19,7 +19,7 @@ pub type Versions = BTreeMap<PackageName, Version>;
 pub type Solution = BTreeMap<PackageName, Chosen>;
 
 /// The packages that do not come from the base.
-pub fn files(solution: &Solution) -> impl Iterator<Item = (&Chosen, &Offer)> {
+pub fn files(solution: &Solution) -> impl Iterator<Item = (&Chosen, &PackageFile)> {
     solution.values().filter_map(|chosen| {
         if let Candidate::File(offer) = &chosen.candidate { Some((chosen, &**offer)) } else { None }
     })

@@ -8,13 +8,12 @@ use super::catalog::{Candidate, Catalog, Knowledge};
 use super::solution::{Chosen, Solution, files, reasons, versions};
 use super::{explain, prereleases};
 use crate::http::loopback;
-use crate::python::index::Offer;
+use crate::python::index::PackageFile;
 use crate::python::requirements_file::Line;
 use crate::python::uv::{self, Answer, Question};
 use crate::python::{self, Metadata, PackageName, Unmet, Wheel};
 use crate::store::PARALLEL_TRANSFERS;
-use crate::util::{Problem, parallel};
-use crate::util::{held, progress::Task};
+use crate::util::{Problem, held, parallel, progress::Task};
 
 pub struct Solver<'a> {
     pub context: &'a super::Context<'a>,
@@ -169,7 +168,7 @@ impl Solver<'_> {
         Ok(!unknown.is_empty())
     }
 
-    fn correct(&self, offer: &Offer, metadata: Metadata) {
+    fn correct(&self, offer: &PackageFile, metadata: Metadata) {
         held(&self.catalog.knowledge)
             .insert((offer.parsed.name.clone(), offer.parsed.version.clone()), Knowledge::Known(metadata));
     }

@@ -8,16 +8,16 @@ use super::Context;
 use super::catalog::Catalog;
 use super::solution::{self, Versions};
 use super::solver::Solver;
+use crate::assemble::SourceBuilder;
 use crate::lockfile::Recipe;
 use crate::manifest::{Provided, Step};
-use crate::python::index::{Offer, Shelf};
+use crate::python::index::{Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::sdist::Sdist;
 use crate::python::uv::Question;
 use crate::python::{FileName, Metadata, PackageName, Pin, Requirement, Version, fields};
 use crate::resolve::expanded;
 use crate::source::Place;
-use crate::stage::workshop::Workshop;
 use crate::store::{Blob, Digest};
 use crate::util::Problem;
 
@@ -64,41 +64,42 @@ impl Context<'_> {
 
     /// How to build `offer`, then how to build those of its tools that are not wheels. `image` has
     /// the versions that the image's pins have, as far as they are known.
-    pub fn recipes(&self, offer: &Offer, image: &Versions, depth: usize) -> Result<Vec<Recipe>> {
+    pub fn recipes(&self, offer: &PackageFile, image: &Versions, depth: usize) -> Result<Vec<Recipe>> {
         let (sdist, digest) = self.sdist(offer)?;
         self.recipes_of(&sdist, &offer.parsed.name, digest, image, depth)
     }
 
     /// The METADATA that building `offer` would give.
-    pub fn metadata(&self, offer: &Offer, image: &Versions, depth: usize) -> Result<String> {
+    pub fn metadata(&self, offer: &PackageFile, image: &Versions, depth: usize) -> Result<String> {
         let recipes = self.recipes(offer, image, depth)?;
-        self.workshop(&recipes[1..]).ask("metadata", &self.sdist(offer)?.0, &recipes[0])
+        self.builder(&recipes[1..]).ask("metadata", &self.sdist(offer)?.0, &recipes[0])
     }
 
     /// What the project at `place` is, by its backend's account. `name` is what it is taken for.
-    pub fn project(&self, name: &PackageName, place: &Place) -> Result<(Offer, Metadata)> {
+    pub fn project(&self, name: &PackageName, place: &Place) -> Result<(PackageFile, Metadata)> {
         let Place::Source(source, subfolder) = place else { bail!("{place} is not in a source") };
-        let tree =
-            Blob { digest: self.sources.get(source)?.1.digest(), size: self.sources.below(source, subfolder)?.size() };
-        let offer = |name, version| Offer::of_project(FileName::of_source(name, version), place, tree);
+        let tree = Blob {
+            digest: self.assembly.sources.get(source)?.1.digest(),
+            size: self.assembly.sources.below(source, subfolder)?.size(),
+        };
+        let offer = |name, version| PackageFile::of_project(FileName::of_source(name, version), place, tree);
         let text = self.metadata(&offer(name.clone(), Version::new([0])), &self.earlier_versions(), 0)?;
         let field = |name| fields(&text, name).pop().with_context(|| format!("its metadata has no {name}"));
         Ok((offer(field("Name")?.parse()?, field("Version")?.parse()?), Metadata::parse(&text)))
     }
 
-    fn sdist(&self, offer: &Offer) -> Result<(Sdist, Digest)> {
+    fn sdist(&self, offer: &PackageFile) -> Result<(Sdist, Digest)> {
         let machine = self.locker.machine;
         let digest = offer.fetch(machine)?.digest;
-        let sdist = match &offer.shelf {
-            Shelf::Project(place) => Sdist::of_project(machine.store, self.sources, place)?,
+        let sdist = match &offer.listing {
+            Listing::Project(place) => Sdist::of_project(machine.store, self.assembly.sources, place)?,
             _ => Sdist::of_archive(machine.store, &offer.parsed.name, &digest, &offer.file_name)?,
         };
         Ok((sdist, digest))
     }
 
-    fn workshop<'w>(&'w self, recipes: &'w [Recipe]) -> Workshop<'w> {
-        let Self { indexes, stage, sources, .. } = *self;
-        Workshop { indexes, stage, sources, folder: self.locker.folder, scheme: Some(&self.inventory.scheme), recipes }
+    fn builder<'w>(&'w self, recipes: &'w [Recipe]) -> SourceBuilder<'w> {
+        SourceBuilder { indexes: self.indexes, assembly: self.assembly, scheme: Some(&self.inventory.scheme), recipes }
     }
 
     fn named(&self, is_wanted: impl Fn(&PackageName) -> bool) -> Vec<&Line> {
@@ -124,13 +125,9 @@ impl Context<'_> {
         let settings = self.locker.manifest.sections.pip.build.get(package).cloned().unwrap_or_default();
         let earlier = self.previous.and_then(|lock| lock.recipes.iter().find(|recipe| recipe.package == *package));
 
-        let apt = self.locker.apt_tools(
-            self.stage,
-            self.lock,
-            &settings.apt,
-            earlier.and_then(|recipe| recipe.apt.as_ref()),
-        )?;
-        let mut env = expanded(&settings.env, self.stage, self.sources)?;
+        let earlier_debs = earlier.and_then(|recipe| recipe.apt.as_ref());
+        let apt = self.locker.apt_tools(self.assembly, self.lock, &settings.apt, earlier_debs)?;
+        let mut env = expanded(&settings.env, self.assembly)?;
         if let Some(version) = self.scm_version(sdist) {
             env.entry("SETUPTOOLS_SCM_PRETEND_VERSION".parse()?).or_insert(version);
         }
@@ -156,15 +153,19 @@ impl Context<'_> {
         };
         let mut declared = sdist.build_requires();
         let recipes = choose(&declared)?;
-        let more = self.workshop(&recipes[1..]).ask("requires", sdist, &recipes[0])?;
+        let more = self.builder(&recipes[1..]).ask("requires", sdist, &recipes[0])?;
         declared.extend(more.lines().map(str::to_owned));
         if more.is_empty() { Ok(recipes) } else { choose(&declared) }
     }
 
     /// Backends that ask git for the version find no history here, so they are told the tag or the commit.
     fn scm_version(&self, sdist: &Sdist) -> Option<String> {
-        let (pin, _) =
-            self.sources.0.get(&sdist.name.parse().ok()?).filter(|_| sdist.files.file("PKG-INFO").is_none())?;
+        let (pin, _) = self
+            .assembly
+            .sources
+            .0
+            .get(&sdist.name.parse().ok()?)
+            .filter(|_| sdist.files.file("PKG-INFO").is_none())?;
         let commit = pin.commit.as_ref().filter(|_| sdist.asks_git_for_its_version())?;
         let tag = pin.rev.as_ref().filter(|rev| !commit.starts_with(*rev)).and_then(|rev| rev.parse::<Version>().ok());
         Some(tag.map_or(format!("0+g{}", commit.get(..9)?), |version| version.to_string()))

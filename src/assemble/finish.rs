@@ -1,0 +1,63 @@
+//! What is done to the whole image at the end: zstd, and the run-time settings.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::assembly::{Assembly, cached_layer};
+use crate::accounts::User;
+use crate::image::Image;
+use crate::layer::{Layer, to_zstd};
+use crate::lockfile::Lock;
+use crate::manifest::{Codec, ImageSettings};
+use crate::util::parallel;
+
+pub fn run(assembly: &mut Assembly, lock: &Lock) -> Result<()> {
+    let Assembly { machine, format, ref mut image, .. } = *assembly;
+    // From the gzip layers, so that every cached result serves both kinds of image.
+    if lock.image.compression == Some(Codec::Zstd) {
+        let kept = if lock.base.bootstrap.is_some() { 0 } else { lock.base.layers };
+        let own = image.layers.split_off(kept.min(image.layers.len()));
+        let compress = |layer: &Layer| {
+            cached_layer(machine, format, "zstd", layer, || to_zstd(machine.store, layer, format.zstd_level))
+        };
+        image.layers.extend(parallel::map(machine.workers, &own, compress)?);
+    }
+    configure(image, &lock.image, assembly.state.user.as_ref());
+    Ok(())
+}
+
+fn configure(image: &mut Image, settings: &ImageSettings, user: Option<&User>) {
+    if let Some(user) = user {
+        // A number lets Kubernetes see that it is not root; with no GID, the groups are looked up.
+        image.set("User", user.uid.to_string());
+        // torch asks for the user's name, which fails under a UID that has none unless USER is set.
+        let mut variables = BTreeMap::from([("USER".to_owned(), user.name.to_string())]);
+        if image.environment().contains_key("HOME") {
+            variables.insert("HOME".into(), user.home.to_string());
+        }
+        variables.retain(|name, _| !settings.env.keys().any(|stated| stated.as_str() == name));
+        image.set_variables(variables);
+    }
+    if let Some(workdir) = &settings.workdir {
+        image.set("WorkingDir", workdir.as_str());
+    }
+    if let Some(entrypoint) = &settings.entrypoint {
+        // As in a Dockerfile, the base's arguments go with its entry point.
+        image.set("Entrypoint", entrypoint.as_slice());
+        image.set("Cmd", Value::Null);
+    }
+    if let Some(cmd) = &settings.cmd {
+        image.set("Cmd", cmd.as_slice());
+    }
+    let labels = settings.labels.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
+    let ports = settings.ports.iter().map(|port| (port.0.clone(), json!({}))).collect();
+    for (key, mut added) in [("Labels", labels), ("ExposedPorts", ports)] {
+        if !serde_json::Map::is_empty(&added) {
+            let mut all: serde_json::Map<_, _> = image.setting(key);
+            all.append(&mut added);
+            image.set(key, all);
+        }
+    }
+}

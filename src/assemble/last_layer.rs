@@ -1,0 +1,31 @@
+//! The layer that every image ends with: its user, its working folder and its own lock.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::assembly::Assembly;
+use crate::accounts;
+use crate::layer::{Entry, Kind, LayerWriter};
+use crate::lockfile::{EMBEDDED, Lock};
+
+pub fn add(assembly: &mut Assembly, lock: &Lock, label: &str) -> Result<()> {
+    let (store, tree, mut lock) = (assembly.machine.store, &assembly.tree, lock.for_embedding());
+    lock.user.clone_from(&assembly.state.user);
+    let embedded = lock.to_toml()?.into_bytes();
+    let mut files =
+        vec![(Entry::new(tree.place(EMBEDDED)?, Kind::File { size: embedded.len() as u64 }, 0o644), embedded)];
+    if let Some(workdir) = lock.image.workdir.as_ref().filter(|_| !assembly.state.has_workdir) {
+        let (uid, gid) = lock.user.as_ref().map_or((0, 0), |user| (user.uid, user.gid));
+        files.push((Entry::new(tree.resolve(workdir.as_str())?, Kind::Folder, 0o755).owned_by(uid, gid), Vec::new()));
+    }
+    if let Some(user) = &lock.user {
+        files.append(&mut accounts::entries(store, tree, user)?);
+    }
+    let mut entries: BTreeMap<_, _> = files.into_iter().map(|file| (file.0.path.clone(), file)).collect();
+    tree.add_parents(&mut entries, |folder| (folder, Vec::new()))?;
+    let mut writer = LayerWriter::new(store)?;
+    entries.values().try_for_each(|(entry, content)| writer.append(entry, content.as_slice()))?;
+    assembly.image.push(writer.finish()?, label);
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Carries out the plan's operations. Each kind has a file, with its own cache key.
+
+mod assembly;
+mod base;
+mod copy;
+mod debs;
+mod finish;
+mod last_layer;
+mod prepare;
+mod script;
+mod source_builds;
+mod step;
+mod step_wheels;
+mod tool_layers;
+mod wheels;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::accounts::Replacement;
+use crate::image::Image;
+use crate::lockfile::Lock;
+use crate::machine::Machine;
+use crate::plan::{self, Operation};
+use crate::source::Sources;
+pub use assembly::Assembly;
+pub use base::start;
+pub use copy::{CopiedFiles, keep_copied};
+pub use source_builds::SourceBuilder;
+
+/// `folder` is the lock's.
+pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Image> {
+    let sources = Sources::fetch(machine, &lock.sources, folder)?;
+    let mut assembly = start(machine, lock, folder, &sources)?;
+    plan::operations(lock).iter().try_for_each(|operation| perform(&mut assembly, lock, operation, user))?;
+    Ok(assembly.image)
+}
+
+/// Adds to the base what Python packages are resolved against.
+pub fn below_packages(assembly: &mut Assembly, lock: &Lock) -> Result<()> {
+    let operations = plan::operations(lock);
+    let mut below = operations.iter().take_while(|operation| !matches!(operation, Operation::Prepare));
+    below.try_for_each(|operation| perform(assembly, lock, operation, None))
+}
+
+fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Option<&Replacement>) -> Result<()> {
+    let label = &operation.label();
+    match operation {
+        // An assembly starts with it.
+        Operation::Base(_) => Ok(()),
+        Operation::Apt(plan) => debs::add(assembly, plan, label),
+        Operation::Variables => {
+            assembly.image.set_variables(lock.image.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
+            assembly.state.has_workdir =
+                lock.image.workdir.iter().any(|path| assembly.tree.find(path.as_str()).is_some());
+            Ok(())
+        }
+        Operation::Copy(copy) => copy::add(assembly, copy, label),
+        Operation::Prepare => prepare::run(assembly, lock, user),
+        Operation::Wheels { pins, is_above_steps } => wheels::add(assembly, lock, pins, *is_above_steps),
+        Operation::Step(step) => step::add(assembly, lock, step, label),
+        Operation::StepWheels(step) => step_wheels::add(assembly, lock, step),
+        Operation::UserAndLock => last_layer::add(assembly, lock, label),
+        Operation::Finish => finish::run(assembly, lock),
+    }
+}

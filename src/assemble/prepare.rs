@@ -1,0 +1,34 @@
+//! Fetches and builds all that later operations need, so that nothing fails after hours that could fail now.
+
+use anyhow::Result;
+
+use super::assembly::Assembly;
+use super::copy::CopiedFiles;
+use super::source_builds::SourceBuilder;
+use crate::accounts::Replacement;
+use crate::lockfile::Lock;
+use crate::plan::budget;
+use crate::python::fetch_all;
+use crate::python::index::Indexes;
+use crate::source::Place;
+
+pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacement>) -> Result<()> {
+    let replaced = replacement.map(|replacement| assembly.fit_user(&replacement.wish(lock.user.as_ref())));
+    assembly.state.user = replaced.transpose()?.or(lock.user.clone());
+    budget::wheel_layers(lock, false)?;
+    for copy in &lock.copies {
+        if copy.late && !lock.steps.is_empty() && !matches!(copy.from, Some(Place::Step(..))) {
+            CopiedFiles::gather(assembly, copy)?;
+        }
+    }
+    let (indexes, scheme) = (&Indexes::new(assembly.machine), lock.pip.as_ref().map(|plan| &plan.python));
+    fetch_all(lock.pins(), indexes, assembly.sources, assembly.folder)?;
+    let builder = SourceBuilder { indexes, assembly, scheme, recipes: &lock.recipes };
+    let tools = lock.steps.iter().map(|step| Ok((step.name.clone(), builder.tools(step.apt.as_ref(), &step.pip)?)));
+    let (tools, mut packages) = (tools.collect::<Result<_>>()?, lock.pip.clone());
+    for pin in packages.iter_mut().flat_map(|plan| &mut plan.packages) {
+        *pin = builder.wheel(pin)?;
+    }
+    (assembly.state.tools, assembly.state.packages) = (tools, packages);
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Builds wheels from source with their projects' own backends, and installs the tools for that and for steps.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::assembly::Assembly;
+use super::debs;
+use super::script::{Results, Script};
+use super::tool_layers::ToolLayers;
+use crate::apt;
+use crate::lockfile::Recipe;
+use crate::python::index::Indexes;
+use crate::python::sdist::{Sdist, tools_scheme};
+use crate::python::{Installer, Layout, Pin, Scheme, Wheel, fetch_all};
+use crate::sandbox::INPUTS;
+use crate::store::{Blob, Digest};
+use crate::util::{Problem, text};
+
+#[derive(Clone, Copy)]
+pub struct SourceBuilder<'a> {
+    pub indexes: &'a Indexes<'a>,
+    /// The image below its Python packages.
+    pub assembly: &'a Assembly<'a>,
+    pub scheme: Option<&'a Scheme>,
+    pub recipes: &'a [Recipe],
+}
+
+impl SourceBuilder<'_> {
+    fn scheme(&self) -> Result<&Scheme> {
+        self.scheme.ok_or_else(|| Problem::usage("the lock has Python tools but no [pip]").into())
+    }
+
+    pub fn tools(&self, debs: Option<&apt::Plan>, pins: &[Pin]) -> Result<ToolLayers> {
+        let Assembly { machine, format, sources, folder, apt_top, ref image, ref tree, .. } = *self.assembly;
+        let apt = debs.filter(|plan| !plan.changes_nothing()).map(|plan| debs::layer(self.assembly, plan));
+        let apt = apt.transpose()?.map(|layer| (apt_top, layer));
+        if pins.is_empty() {
+            return Ok(ToolLayers { apt, pip: None });
+        }
+        fetch_all(pins.iter(), self.indexes, sources, folder)?;
+        let scheme = tools_scheme(self.scheme()?);
+        let layout = |pin: &Pin| {
+            let digest = self.wheel(pin)?.sha256;
+            Layout::new(pin.name.clone(), digest, &Wheel::open(machine.store, &digest)?, &scheme, tree)
+        };
+        let layouts = pins.iter().map(layout).collect::<Result<Vec<_>>>()?;
+        let installer = Installer { machine, format, image, tree, scheme: &scheme, bytecode: false };
+        let layer = installer.layer(&layouts.iter().collect::<Vec<_>>(), &[], "build tools")?;
+        Ok(ToolLayers { apt, pip: Some((scheme, layer)) })
+    }
+
+    pub fn sdist(&self, pin: &Pin) -> Result<Sdist> {
+        let store = self.indexes.machine.store;
+        match pin.source.as_ref().filter(|_| pin.file.is_empty()) {
+            Some(place) => Sdist::of_project(store, self.assembly.sources, place),
+            None => Sdist::of_archive(store, &pin.name, &pin.sha256, &pin.file),
+        }
+    }
+
+    /// `pin` with the file and hash of its wheel, which is built if need be.
+    pub fn wheel(&self, pin: &Pin) -> Result<Pin> {
+        if pin.is_wheel() {
+            return Ok(pin.clone());
+        }
+        let is_own = |recipe: &Recipe| (&recipe.package, recipe.sha256) == (&pin.name, pin.sha256);
+        let (own, others): (Vec<_>, Vec<_>) = self.recipes.iter().cloned().partition(is_own);
+        let recipe =
+            own.first().ok_or_else(|| Problem::usage(format!("the lock does not say how to build {}", pin.name)))?;
+        let machine = self.indexes.machine;
+        let is_usable =
+            |wheel: &Pin| machine.reuses_results && machine.store.has(&Blob { digest: wheel.sha256, size: wheel.size });
+        // Without its own recipe, so that tools that need each other come to an end.
+        let wheel = SourceBuilder { recipes: &others, ..*self }.hook(
+            "wheel",
+            &self.sdist(pin)?,
+            recipe,
+            is_usable,
+            |results| results.wheels(machine)?.pop().context("its backend made no wheel"),
+        )?;
+        if (&wheel.name, &wheel.version) != (&pin.name, &pin.version) {
+            bail!(Problem::failed(format!("building {} {} gave {}", pin.name, pin.version, wheel.file)).hint(format!(
+                "most backends take the version from a variable; set that in `env` in [pip.build.{}]",
+                pin.name
+            )));
+        }
+        Ok(Pin { file: wheel.file, sha256: wheel.sha256, ..pin.clone() })
+    }
+
+    /// The backend's answer to `requires` or `metadata`.
+    pub fn ask(&self, question: &str, sdist: &Sdist, recipe: &Recipe) -> Result<String> {
+        self.hook(
+            question,
+            sdist,
+            recipe,
+            |_| true,
+            |results| {
+                let file = results.open(question)?;
+                ensure!(file.metadata()?.len() < 16 << 20, "its backend's answer is too long");
+                Ok(std::io::read_to_string(file)?)
+            },
+        )
+    }
+
+    fn hook<T: serde::Serialize + serde::de::DeserializeOwned>(
+        &self,
+        hook: &str,
+        sdist: &Sdist,
+        recipe: &Recipe,
+        is_usable: impl Fn(&T) -> bool,
+        read: impl FnOnce(Results) -> Result<T>,
+    ) -> Result<T> {
+        let (Assembly { machine, format, image, .. }, package) = (self.assembly, &recipe.package);
+        let tools = self.tools(recipe.apt.as_ref(), &recipe.pip)?;
+        let (layers, mut job) = (tools.layers(image), tools.job(image, &recipe.env));
+        // Without it, TensorRT's archives declare nothing, and run pip themselves.
+        job.environment.insert("NVIDIA_TENSORRT_DISABLE_INTERNAL_PIP".into(), "1".into());
+        job.workdir = Some(format!("/src/{}/{}", sdist.name, sdist.subfolder));
+        let Scheme { executable, purelib, .. } = tools_scheme(self.scheme()?);
+        let start = [executable, format!("{INPUTS}/backend.py"), hook.into(), INPUTS.into(), purelib];
+        let run = shlex::try_join(start.iter().chain(&sdist.backend_arguments()).map(String::as_str))?;
+        let key =
+            Digest::of_value(&(format.key(), &layers, &job.environment, &job.workdir, &run, sdist.files.digest()))?;
+        machine.store.memoize("backend", &key, is_usable, || {
+            job.overlays.push(sdist.files.checkout(machine.store, &format!("src/{}", sdist.name))?);
+            let jobs = machine.workers.to_string();
+            for name in ["MLIMG_JOBS", "MAX_JOBS"] {
+                job.environment.entry(name.into()).or_insert(jobs.clone());
+            }
+            let tools = text::some_of(&recipe.pip.iter().map(|pin| format!("{} {}", pin.name, pin.version)).collect::<Vec<_>>(), 4);
+            let script = Script {
+                title: if hook == "wheel" { format!("the build of {package}") } else { format!("the build backend of {package} ({hook})") },
+                slug: format!("{package}-{hook}-{}", key.short()),
+                run,
+                files: &[("backend.py", format.backend_script)],
+                hint: format!(
+                    "it had {}; in [pip.build.{package}], `constraints` and `requires` change that, `from-image` gives it the image's torch, \
+                     and `apt = [\"build-essential\", \"python3-dev\"]` a compiler",
+                    if tools.is_empty() { "only the image's packages" } else { &tools }
+                ),
+                ..Script::default()
+            };
+            read(script.run(machine, *format, &layers, &job)?)
+        })
+    }
+}

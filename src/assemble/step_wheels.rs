@@ -1,0 +1,86 @@
+//! Installs the wheels of a step, if they fit the image, which `lock` could not know.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail};
+
+use super::assembly::Assembly;
+use super::wheels;
+use crate::image::Image;
+use crate::lockfile::{Lock, Step};
+use crate::machine::Machine;
+use crate::python::{self, Inventory, Metadata, Pin, Plan, Wheel};
+use crate::util::{Problem, text};
+
+pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step) -> Result<()> {
+    let (machine, built) = (assembly.machine, assembly.state.results[&step.name].wheels.clone());
+    let locked = assembly.state.packages.as_ref().context("the lock has wheels to build but no [pip]")?;
+    let own = plan(machine, lock, locked, step, &built, &assembly.image)?;
+    let settled = python::settle(machine, &assembly.image, &mut assembly.tree, &own)?;
+    wheels::install(assembly, &own, &settled, &[built.iter().collect()], true)
+}
+
+/// The plan that installs `wheels` onto `image`. `locked` is the lock's, with wheels for all its pins.
+fn plan(machine: &Machine, lock: &Lock, locked: &Plan, step: &Step, wheels: &[Pin], image: &Image) -> Result<Plan> {
+    let (name, files) = (&step.name, || text::join(wheels.iter().map(|pin| &pin.file), ", "));
+    if let Some(lost) = step
+        .provides
+        .iter()
+        .find(|stated| !wheels.iter().any(|pin| (&pin.name, &pin.version) == (&stated.name, &stated.version)))
+    {
+        bail!(
+            Problem::failed(format!("the step {name} is to provide {lost}, but built {}", files()))
+                .hint("correct its `provides`, which does not rerun it")
+        );
+    }
+    for (position, wheel) in wheels.iter().enumerate() {
+        if wheels[..position].iter().any(|other| other.name == wheel.name) {
+            bail!(
+                Problem::failed(format!("the step {name} built {} twice: {}", wheel.name, files()))
+                    .hint("narrow its `wheels`")
+            );
+        }
+        if locked.packages.iter().any(|pin| pin.name == wheel.name) || locked.kept.contains_key(&wheel.name) {
+            bail!(
+                Problem::failed(format!(
+                    "the step {name} built {}, but the lock takes {} from elsewhere",
+                    wheel.file, wheel.name
+                ))
+                .hint(format!("add `provides = [\"{}=={}\"]` to the step", wheel.name, wheel.version))
+            );
+        }
+    }
+
+    let inventory = Inventory::of(machine, image, &locked.python.executable)?;
+    let (visible, unknown) = (inventory.visible(), Metadata::default());
+    let read = |pin: &Pin| {
+        Ok((
+            pin.name.clone(),
+            pin.version.clone(),
+            Metadata::parse(&Wheel::open(machine.store, &pin.sha256)?.info("METADATA")?),
+        ))
+    };
+    let coming = locked.packages.iter().filter(|pin| pin.late).chain(wheels).map(read).collect::<Result<Vec<_>>>()?;
+    let mut finished: BTreeMap<_, _> =
+        visible.iter().map(|(name, found)| (name.clone(), (found.version(), &found.metadata))).collect();
+    let later = lock.steps.iter().skip_while(|other| other.name != *name).flat_map(|step| &step.provides);
+    finished.extend(later.map(|stated| (stated.name.clone(), (stated.version.clone(), &unknown))));
+    finished.extend(coming.iter().map(|(name, version, metadata)| (name.clone(), (version.clone(), metadata))));
+    let mut unmet = python::unmet(&finished, &inventory.markers);
+    unmet.retain(|unmet| {
+        !locked.tolerates(unmet)
+            && wheels.iter().any(|pin| pin.name == unmet.package || pin.name == unmet.requirement.name)
+    });
+    if !unmet.is_empty() {
+        let wanted = text::join(unmet.iter().map(|unmet| format!("\"{}\"", unmet.requirement.bare())), ", ");
+        let problem = Problem::failed(format!(
+            "the image does not fit the wheels of the step {name}:\n{}",
+            text::tail(&text::join(&unmet, "\n"), 100)
+        ));
+        bail!(problem.hint(format!(
+            "add `late = [{wanted}]` to [pip], which reruns no step; or waive a requirement with `override`"
+        )));
+    }
+    let placed = |pin: &Pin| Pin { replaces: visible.get(&pin.name).map(|found| found.version()), ..pin.clone() };
+    Ok(Plan { packages: wheels.iter().map(placed).collect(), removed: BTreeMap::new(), ..locked.clone() })
+}

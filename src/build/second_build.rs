@@ -1,0 +1,33 @@
+//! `build --check`: a second build, under conditions that differ from the first's.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::fs::Mode;
+use rustix::process::umask;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::machine::Machine;
+
+/// Runs `build` with no earlier result, later on the clock, with another umask and one CPU less.
+/// Its temporary folders are new ones, as always.
+pub fn under_other_conditions<T>(machine: &mut Machine, build: impl FnOnce(&Machine) -> Result<T>) -> Result<T> {
+    let (all, workers) = (sched_getaffinity(None)?, machine.workers);
+    let mut fewer = all;
+    if let Some(first) = (0..CpuSet::MAX_CPU).find(|cpu| all.is_set(*cpu)).filter(|_| all.count() > 1) {
+        fewer.unset(first);
+    }
+    sched_setaffinity(None, &fewer)?;
+    let mask = umask(Mode::from_raw_mode(0o077));
+    if mask == Mode::from_raw_mode(0o077) {
+        umask(Mode::from_raw_mode(0o002));
+    }
+    (machine.reuses_results, machine.workers) = (false, if workers > 1 { workers - 1 } else { 2 });
+    // Zip files count time in steps of two seconds.
+    std::thread::sleep(Duration::from_secs(2));
+    let result = build(machine);
+    (machine.reuses_results, machine.workers) = (true, workers);
+    umask(mask);
+    sched_setaffinity(None, &all)?;
+    result
+}

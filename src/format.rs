@@ -1,0 +1,118 @@
+//! Every choice that affects an image's bytes, by format number. A lock names its format, and a released format
+//! never changes. `docs/architecture.md` says what else is frozen with it.
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// 2000-01-01, the time of every file that mlimg writes. Zip cannot hold times before 1980.
+pub const EPOCH: u64 = 946_684_800;
+
+/// The variables of every command that runs in a build, beside `PATH` and `SOURCE_DATE_EPOCH`.
+pub const BUILD_VARIABLES: [(&str, &str); 7] = [
+    ("HOME", "/root"),
+    ("LC_ALL", "C.UTF-8"),
+    ("TZ", "UTC"),
+    ("DEBIAN_FRONTEND", "noninteractive"),
+    ("PYTHONHASHSEED", "0"),
+    ("PYTHONDONTWRITEBYTECODE", "1"),
+    ("PERL_HASH_SEED", "0"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(into = "u32")]
+pub struct Format {
+    pub number: u32,
+    /// A wheel of this size gets a layer of its own. Smaller ones share at most `shared_layers`.
+    pub own_layer_from: u64,
+    pub shared_layers: usize,
+    /// A wheel's file of this size keeps its deflate stream. Smaller ones compress better with their neighbours.
+    pub spliced_from: u64,
+    pub zstd_level: i32,
+    /// Globs for the files of dpkg and of steps that stay out of a layer, though their folders do not.
+    /// A `*` takes in slashes too.
+    pub not_captured: &'static [&'static [&'static str]],
+    pub apt_script: &'static str,
+    pub step_script: &'static str,
+    pub backend_script: &'static str,
+    pub bytecode_script: &'static str,
+}
+
+impl Format {
+    pub const FIRST: Self = Self {
+        number: 1,
+        own_layer_from: 8 << 20,
+        shared_layers: 8,
+        spliced_from: 4 << 10,
+        zstd_level: 3,
+        not_captured: &[NEVER_CAPTURED],
+        apt_script: include_str!("apt/install.sh"),
+        step_script: include_str!("assemble/script.sh"),
+        backend_script: include_str!("python/backend.py"),
+        bytecode_script: include_str!("python/compile.py"),
+    };
+
+    pub const NEWEST: Self = Self { number: 2, ..Self::FIRST };
+
+    pub fn numbered(number: u32) -> Option<Self> {
+        [Self::FIRST, Self::NEWEST].into_iter().find(|format| format.number == number)
+    }
+
+    /// For cache keys: all of it, so that an edited script finds no earlier result.
+    pub fn key(&self) -> String {
+        format!("{self:?} {BUILD_VARIABLES:?}")
+    }
+}
+
+impl Default for Format {
+    fn default() -> Self {
+        Self::NEWEST
+    }
+}
+
+impl<'de> Deserialize<'de> for Format {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::numbered(u32::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("there is no such format"))
+    }
+}
+
+impl From<Format> for u32 {
+    fn from(format: Format) -> Self {
+        format.number
+    }
+}
+
+const NEVER_CAPTURED: &[&str] = &[
+    // Logs and temporary files.
+    "var/log/*",
+    "tmp/*",
+    "var/tmp/*",
+    "run/*",
+    "root/.cache/*",
+    // Caches that hold times or inode numbers, and are made again when needed.
+    "var/cache/apt/*",
+    "var/cache/fontconfig/*",
+    "var/cache/ldconfig/aux-cache",
+    "var/cache/man/*",
+    "var/lib/systemd/catalog/database",
+    // Backups and locks.
+    "etc/passwd-",
+    "etc/group-",
+    "etc/shadow-",
+    "etc/gshadow-",
+    "etc/subuid-",
+    "etc/subgid-",
+    "etc/.pwd.lock",
+    "etc/xml/*.old",
+    "etc/sgml/*.old",
+    "var/cache/debconf/*-old",
+    "var/lib/dpkg/*-old",
+    "var/lib/sgml-base/*.old",
+    "var/lib/ucf/hashfile.[0-9]",
+    "var/lib/ucf/registry.[0-9]",
+    // Secrets and identities that each machine must make for itself.
+    "etc/ssh/ssh_host_*",
+    "etc/ssl/certs/ssl-cert-snakeoil.*",
+    "etc/ssl/private/ssl-cert-snakeoil.*",
+    "var/lib/dbus/machine-id",
+    "var/lib/systemd/random-seed",
+];

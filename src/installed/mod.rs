@@ -1,0 +1,99 @@
+//! What an image holds, read from its layers' listings and its own lock. Nothing is run.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use crate::apt;
+use crate::image::Image;
+use crate::layer::Tree;
+use crate::lockfile::{EMBEDDED, Embedded, Lock};
+use crate::machine::Machine;
+use crate::plan::{self, Operation};
+use crate::python::PackageName;
+use crate::store::Store;
+
+pub struct Contents {
+    pub lock: Option<Lock>,
+    /// Whether the lock names all that went into the image. A newer mlimg's may not, nor that of a base.
+    pub lock_is_complete: bool,
+    /// The `ID` and `VERSION_ID` of os-release.
+    pub system: Option<(String, String)>,
+    pub debs: BTreeMap<String, apt::Installed>,
+    /// Each Python distribution's name and version, with the folder that has it.
+    pub python: BTreeMap<(PackageName, String), String>,
+}
+
+impl Contents {
+    pub fn of(machine: &Machine, image: &Image) -> Result<Self> {
+        let (store, on_top) = (machine.store, lock_on_top(machine, image)?);
+        let own = on_top.as_ref().filter(|embedded| embedded.unknown.is_empty()).map(|embedded| &embedded.lock);
+        // Unless a later command may have changed them, the lock says what the layers of its wheels hold.
+        let mut operations = own.map(plan::operations).unwrap_or_default();
+        operations.drain(..operations.iter().rposition(Operation::runs_commands).unwrap_or(0));
+        let tree = tree_without(machine, image, own, &operations)?;
+        let mut python = distributions(&tree);
+        if let Some(plan) = own.and_then(|lock| lock.pip.as_ref()) {
+            let pins = operations.iter().flat_map(Operation::pins);
+            python.extend(pins.map(|pin| ((pin.name.clone(), pin.version.to_string()), plan.python.purelib.clone())));
+        }
+        let release = tree.read_text(store, "etc/os-release")?.unwrap_or_default();
+        let field = |key| Some(release.lines().find_map(|line| line.strip_prefix(key))?.trim_matches('"').to_owned());
+        Ok(Self {
+            lock_is_complete: own.is_some(),
+            system: field("ID=").map(|id| (id, field("VERSION_ID=").unwrap_or_default())),
+            debs: debs(store, &tree, image.platform().rsplit('/').next().unwrap_or_default())?,
+            python,
+            lock: on_top.map_or_else(|| lock_in(store, &tree), |own| Ok(Some(own)))?.map(|embedded| embedded.lock),
+        })
+    }
+}
+
+/// The files of `image`, which was built from `lock`, less the wheels of `operations`. Those are most of the reading.
+pub fn tree_without(machine: &Machine, image: &Image, lock: Option<&Lock>, operations: &[Operation]) -> Result<Tree> {
+    let (base, origins) = (lock.map_or(usize::MAX, |lock| lock.base.layers), image.origins());
+    let is_read = |position: &usize| {
+        let label = origins[*position].strip_prefix("mlimg: ").filter(|_| *position >= base);
+        label.and_then(|label| plan::installer_of(operations, label)).is_none()
+    };
+    let layers: Vec<_> = (0..image.layers.len()).filter(is_read).map(|position| image.layers[position]).collect();
+    Tree::of(machine.store, &layers, machine.workers)
+}
+
+pub fn debs(store: &Store, tree: &Tree, architecture: &str) -> Result<BTreeMap<String, apt::Installed>> {
+    apt::installed(&tree.read_text(store, "var/lib/dpkg/status")?.unwrap_or_default(), architecture)
+}
+
+/// The lock that an image carries, if mlimg built it or its base.
+pub fn lock_in(store: &Store, tree: &Tree) -> Result<Option<Embedded>> {
+    tree.read_text(store, EMBEDDED)?.map(|text| Embedded::parse(&text)).transpose()
+}
+
+pub fn last_layer(machine: &Machine, image: &Image) -> Result<Tree> {
+    Tree::of(machine.store, &image.layers[image.layers.len().saturating_sub(1)..], 1)
+}
+
+pub fn lock_on_top(machine: &Machine, image: &Image) -> Result<Option<Embedded>> {
+    lock_in(machine.store, &last_layer(machine, image)?)
+}
+
+/// From the name of its metadata. The version is empty where that does not have it.
+pub fn distribution(metadata: &str) -> Option<(PackageName, String)> {
+    let mut parts =
+        [".dist-info", ".egg-info", ".egg"].iter().find_map(|ending| metadata.strip_suffix(ending))?.split('-');
+    Some((parts.next()?.parse().ok()?, parts.next().unwrap_or_default().to_owned()))
+}
+
+fn distributions(tree: &Tree) -> BTreeMap<(PackageName, String), String> {
+    let (mut found, mut todo) = (BTreeMap::new(), Vec::from_iter(tree.get("").map(|root| (String::new(), root))));
+    while let Some((folder, node)) = todo.pop() {
+        for (name, child) in &node.children {
+            match folder.ends_with("-packages").then(|| distribution(name)).flatten() {
+                Some(distribution) => drop(found.insert(distribution, folder.clone())),
+                None if !child.children.is_empty() => todo.push((format!("{folder}/{name}"), child)),
+                None => {}
+            }
+        }
+    }
+    found
+}

@@ -1,0 +1,111 @@
+//! From a lock to the operations that make its image. This is the one place that knows their order. It does no I/O.
+
+pub mod budget;
+#[cfg(test)]
+mod tests;
+
+use crate::apt;
+use crate::lockfile::{Lock, Step};
+use crate::manifest::Copy;
+use crate::python::Pin;
+use crate::source::Place;
+use crate::util::text;
+
+/// The label of the layer that deletes the packages which wheels replace.
+pub const REMOVAL: &str = "remove replaced Python packages";
+
+#[derive(Debug)]
+pub enum Operation<'a> {
+    Base(usize),
+    Apt(&'a apt::Plan),
+    /// Sets the image's variables, which everything above sees.
+    Variables,
+    Copy(&'a Copy),
+    /// Does all that can fail before the first step. What comes earlier is what `lock` resolves against.
+    Prepare,
+    /// One resolution is installed in two parts if steps lie between them.
+    Wheels {
+        pins: Vec<&'a Pin>,
+        is_above_steps: bool,
+    },
+    Step(&'a Step),
+    StepWheels(&'a Step),
+    UserAndLock,
+    /// Compresses with zstd if that is asked for, and writes the run-time settings.
+    Finish,
+}
+
+pub fn operations(lock: &Lock) -> Vec<Operation<'_>> {
+    let copies = |is_here: &dyn Fn(&Copy) -> bool| -> Vec<_> {
+        lock.copies.iter().filter(|copy| is_here(copy)).map(Operation::Copy).collect()
+    };
+    let pins = lock.pip.iter().flat_map(|plan| &plan.packages);
+    let (above, below): (Vec<_>, _) = pins.partition(|pin| pin.late && !lock.steps.is_empty());
+
+    let mut all = vec![Operation::Base(lock.base.layers)];
+    all.extend(lock.apt.iter().filter(|plan| !plan.changes_nothing()).map(Operation::Apt));
+    all.push(Operation::Variables);
+    all.extend(copies(&Copy::is_early));
+    all.push(Operation::Prepare);
+    all.extend(lock.pip.is_some().then_some(Operation::Wheels { pins: below, is_above_steps: false }));
+    for step in &lock.steps {
+        all.push(Operation::Step(step));
+        all.extend((!step.wheels.is_empty()).then_some(Operation::StepWheels(step)));
+        all.extend(copies(&|copy| {
+            !copy.late && matches!(&copy.from, Some(Place::Step(name, _)) if *name == step.name)
+        }));
+    }
+    all.extend((!above.is_empty()).then_some(Operation::Wheels { pins: above, is_above_steps: true }));
+    all.extend(copies(&|copy| copy.late));
+    all.extend([Operation::UserAndLock, Operation::Finish]);
+    all
+}
+
+impl Operation<'_> {
+    /// What the image's history says of its layer, if it always has the same one.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Apt(_) => "apt packages".into(),
+            Self::Copy(copy) => format!("copy {}", copy.to),
+            Self::Step(step) => format!("step {}", step.name),
+            Self::UserAndLock => "user and lock".into(),
+            _ => String::new(),
+        }
+    }
+
+    /// How many layers the budget keeps for it, beside those that it shares out for `pins`.
+    fn reserved_layers(&self) -> usize {
+        match self {
+            Self::Base(layers) => *layers,
+            Self::Apt(_) | Self::Copy(_) | Self::UserAndLock => 1,
+            Self::Variables | Self::Prepare | Self::Finish => 0,
+            Self::Wheels { pins, is_above_steps } => {
+                usize::from(*is_above_steps && pins.iter().any(|pin| pin.replaces.is_some()))
+            }
+            Self::Step(step) => usize::from(step.makes_a_layer()),
+            // One for the wheels, and one for what they may replace.
+            Self::StepWheels(_) => 2,
+        }
+    }
+
+    /// The locked wheels that it installs.
+    pub fn pins(&self) -> &[&Pin] {
+        if let Self::Wheels { pins, .. } = self { pins } else { &[] }
+    }
+
+    /// Whether it runs the user's commands, which see the layers below and may change any file.
+    pub fn runs_commands(&self) -> bool {
+        matches!(self, Self::Step(_))
+    }
+}
+
+/// The label of a layer of wheels.
+pub fn wheels_label(pins: &[&Pin]) -> String {
+    format!("pip {}", text::join(pins.iter().map(|pin| format!("{}=={}", pin.name, pin.version)), " "))
+}
+
+/// The position of the operation whose locked wheels a layer with this label holds.
+pub fn installer_of(operations: &[Operation], label: &str) -> Option<usize> {
+    let (first, _) = label.strip_prefix("pip ")?.split_once("==")?;
+    operations.iter().position(|operation| operation.pins().iter().any(|pin| pin.name.as_ref() == first))
+}

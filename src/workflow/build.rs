@@ -1,0 +1,110 @@
+//! Locks if need be, builds, checks, and only then writes, loads and pushes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use indicatif::HumanBytes;
+use serde::Serialize;
+
+use super::{images, locks, verify};
+use crate::accounts::Replacement;
+use crate::build::{build, under_other_conditions};
+use crate::docker::Engine;
+use crate::image::{self, FileForm, Image};
+use crate::inspect::differing_files;
+use crate::lockfile::Lock;
+use crate::machine::Machine;
+use crate::manifest::Codec;
+use crate::publish::{Push, bundle};
+use crate::store::Digest;
+use crate::util::{Problem, text};
+use crate::verify::{Report, Subject};
+
+pub struct Request<'a> {
+    pub file: &'a Option<PathBuf>,
+    pub bundle: &'a Option<PathBuf>,
+    pub locked: bool,
+    pub user: &'a Option<Replacement>,
+    pub check: bool,
+    pub verify: bool,
+    pub output: &'a Option<FileForm>,
+    pub load: bool,
+    pub push: Option<Push>,
+    pub attests: bool,
+}
+
+#[derive(Serialize)]
+pub struct Built {
+    name: String,
+    pub digest: Digest,
+    layers: usize,
+    size: u64,
+    verify: Option<Report>,
+    uploaded: Option<u64>,
+}
+
+impl Built {
+    pub fn is_good(&self) -> bool {
+        self.verify.as_ref().is_none_or(|report| report.ok)
+    }
+}
+
+impl Request<'_> {
+    pub fn run(&self, machine: &mut Machine) -> Result<Built> {
+        let (store, engine) = (machine.store, self.load.then(Engine::connect).transpose()?);
+        let (lock, folder) =
+            match (self.file, self.bundle.as_ref().map(|path| bundle::import(store, path)).transpose()?) {
+                (None, Some(lock)) => (lock, PathBuf::new()),
+                (file, bundled) => {
+                    locks::find(machine, &file.clone().unwrap_or_default(), self.locked || bundled.is_some())?
+                }
+            };
+        let (name, digest) = (lock.name(), self.build_and_upload(machine, &lock, &folder)?);
+        let image = Image::read(store, &digest)?;
+        if self.check {
+            let again = under_other_conditions(machine, |machine| build(machine, &lock, &folder, self.user.as_ref()))?;
+            if again != digest {
+                let files =
+                    text::tail(&differing_files(machine, &image, &Image::read(store, &again)?)?.join("\n"), usize::MAX);
+                let problem =
+                    Problem::failed(format!("a second build gave {again}, not {digest}. These files differ:\n{files}"));
+                bail!(problem.hint("a step, a source build or a maintainer script writes a time or random bytes"));
+            }
+            tracing::info!("A second build gave the same digest");
+        }
+        images::remember(machine, &name, &digest)?;
+        let (layers, size) = (image.layers.len(), image.layers.iter().map(|layer| layer.blob.size).sum());
+        tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));
+        let subject = Subject { name: &name, digest, image: &image };
+        let report = self.verify.then(|| verify::before_publishing(machine, subject)).transpose()?;
+        if report.as_ref().is_none_or(|report| report.ok) {
+            if let Some(destination) = self.output {
+                image::export(store, &digest, &name, destination)?;
+                tracing::info!("Wrote {destination}");
+            }
+            if let Some(engine) = engine {
+                engine.load(store, &digest, Some(&format!("{name}:latest")))?;
+                tracing::info!("Loaded {name}:latest into Docker");
+            }
+            if let Some(push) = &self.push {
+                push.finish(machine, &[(digest, image)], self.attests)?;
+            }
+        }
+        Ok(Built { name, digest, layers, size, verify: report, uploaded: self.push.as_ref().map(Push::uploaded) })
+    }
+
+    /// Sends each layer while the next is made.
+    fn build_and_upload(&self, machine: &mut Machine, lock: &Lock, folder: &Path) -> Result<Digest> {
+        std::thread::scope(|scope| {
+            // zstd layers are made last, from the others.
+            if let Some(push) = self.push.as_ref().filter(|_| lock.image.compression != Some(Codec::Zstd)) {
+                let (store, (sender, layers)) = (machine.store, std::sync::mpsc::channel());
+                machine.listener = Some(sender);
+                scope.spawn(move || push.send_early(store, layers));
+            }
+            let digest = build(machine, lock, folder, self.user.as_ref());
+            machine.listener = None;
+            digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))
+        })
+    }
+}

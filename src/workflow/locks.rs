@@ -1,0 +1,79 @@
+//! From a manifest or a lockfile to a lock that is fresh.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::image::Platform;
+use crate::lockfile::{self, Lock, place};
+use crate::machine::Machine;
+use crate::manifest::Manifest;
+use crate::resolve::{Locker, Upgrade};
+use crate::util::{Problem, files};
+
+/// A manifest, the path of its lock, and what is there now.
+pub struct Project {
+    manifest: Manifest,
+    pub path: PathBuf,
+    pub lock: Option<Lock>,
+}
+
+impl Project {
+    pub fn open(manifest: &Path, path: PathBuf) -> Result<Self> {
+        let manifest = Manifest::read(manifest)?;
+        Ok(Self { manifest, lock: path.exists().then(|| Lock::read(&path)).transpose()?, path })
+    }
+
+    pub fn fresh_lock(&self) -> Result<Lock, Problem> {
+        let is_fresh =
+            |lock: &Lock| lock.manifest.as_ref().is_some_and(|stamp| stamp.fingerprint == self.manifest.fingerprint);
+        self.lock.clone().filter(is_fresh).ok_or_else(|| {
+            let (lock, manifest) = (self.path.display(), self.manifest.path.display());
+            let state = if self.lock.is_some() { "is stale: it does not match" } else { "does not exist for" };
+            Problem::usage(format!("{lock} {state} {manifest}")).hint(format!("run `mlimg lock {manifest}`"))
+        })
+    }
+
+    /// Locks, and writes the result if it is new.
+    pub fn update(&self, machine: &Machine, upgrade: Upgrade, platform: Option<Platform>) -> Result<Lock> {
+        let (folder, previous) = (&files::folder_of(&self.path), self.lock.as_ref());
+        let lock = Locker { machine, manifest: &self.manifest, folder, previous, upgrade, platform }.lock()?;
+        if previous != Some(&lock) {
+            lock.write(&self.path)?;
+            tracing::info!("Wrote {}", self.path.display());
+        }
+        Ok(lock)
+    }
+}
+
+/// The lock for a lockfile or a manifest, and the lock's folder. A manifest is locked first if
+/// need be, unless `locked`.
+pub fn find(machine: &Machine, named: &Path, locked: bool) -> Result<(Lock, PathBuf)> {
+    if place::is_lock(named) {
+        let path = place::find(named);
+        if let Some(manifest) = place::manifest_of(&path).filter(|_| !path.exists()) {
+            if !locked {
+                tracing::info!("There is no {}, so {} is locked first", path.display(), manifest.display());
+            }
+            return find(machine, &manifest, locked);
+        }
+        let (lock, folder) = (Lock::read(&path)?, files::folder_of(&path));
+        let Some(manifest) = lock.manifest.as_ref().map(|stamp| folder.join(&stamp.path)).filter(|path| path.exists())
+        else {
+            return Ok((lock, folder));
+        };
+        let manifest = Manifest::read(&files::relative_to(Path::new("."), &manifest)?)?;
+        return Ok((Project { manifest, path, lock: Some(lock) }.fresh_lock()?, folder));
+    }
+    let project = Project::open(named, place::of_manifest(named, None))?;
+    let lock = match project.fresh_lock() {
+        Ok(lock) => lock,
+        Err(stale) if locked => bail!(stale),
+        Err(_) => {
+            let lock = project.update(machine, Upgrade::Named(Vec::new()), None)?;
+            lockfile::changes(project.lock.as_ref(), &lock).iter().for_each(|change| tracing::info!("{change}"));
+            lock
+        }
+    };
+    Ok((lock, files::folder_of(&project.path)))
+}

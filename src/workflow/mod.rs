@@ -1,0 +1,10 @@
+//! What each command does, as a sequence of jobs: when a lock is fresh, what a name means, and what may be
+//! published after which check.
+
+pub mod build;
+pub mod cache;
+pub mod doctor;
+pub mod images;
+pub mod locks;
+pub mod push;
+pub mod verify;
