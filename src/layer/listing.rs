@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::{Layer, Shape, each_entry};
-use crate::store::Store;
+use super::{Layer, each_entry};
+use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 
 /// The files that mlimg reads from a base. Their content is kept, so it need not be unpacked.
@@ -27,6 +27,20 @@ const KEPT: &[&str] = &[
     "usr/share/mlimg/lock.toml",
     "var/lib/dpkg/status",
 ];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Shape {
+    Folder,
+    File {
+        size: u64,
+        crc: u32,
+        /// Where the store has the content, for the few files that mlimg reads.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        kept: Option<Digest>,
+    },
+    Symlink(String),
+    Other,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listed {

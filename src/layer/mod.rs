@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::store::{Blob, Digest};
 pub use archive::{TarEntry, check_zip, each_entry};
 pub use entry::{END_OF_ARCHIVE, Entry, Kind, padding};
-pub use listing::{Listed, Whiteout, clean_path, list, whiteout};
-pub use tree::{Shape, Tree};
+pub use listing::{Listed, Shape, Whiteout, clean_path, list, whiteout};
+pub use tree::Tree;
 pub use writer::{LayerWriter, to_zstd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,25 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 
-use super::{Entry, Kind, Layer, Listed, Whiteout, list, whiteout};
-use crate::store::{Digest, Store};
+use super::{Entry, Kind, Layer, Listed, Shape, Whiteout, list, whiteout};
+use crate::store::Store;
 use crate::util::parallel;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Shape {
-    Folder,
-    File {
-        size: u64,
-        crc: u32,
-        /// Where the store has the content, for the few files that mlimg reads.
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        kept: Option<Digest>,
-    },
-    Symlink(String),
-    Other,
-}
 
 #[derive(Debug)]
 pub struct Node {
