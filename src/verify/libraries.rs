@@ -50,7 +50,7 @@ impl Verifier<'_> {
         (output.code != Some(9)).then(|| output.require("ldd")?.text()).transpose()
     }
 
-    /// Extensions that need symbols of torch's which the image's torch lacks.
+    /// Files that need symbols of torch's which the image's torch lacks.
     fn built_for_another_torch(
         &self,
         scratch: &Path,
@@ -83,7 +83,12 @@ impl Verifier<'_> {
         let fault = |(file, symbols): (_, BTreeSet<_>)| {
             format!("{file} was built for another torch: it needs {}", text::some_of(&Vec::from_iter(symbols), 1))
         };
-        Ok(undefined.into_iter().map(fault).collect())
+        // Some packages ship one library for each release of torch, and load the one that fits.
+        let works_beside = |file: &str, other: &String| {
+            Path::new(other).parent() == Path::new(file).parent() && !undefined.contains_key(other.as_str())
+        };
+        let is_spare = |file: &str| !is_extension(file) && users.iter().any(|other| works_beside(file, other));
+        Ok(undefined.clone().into_iter().filter(|(file, _)| !is_spare(file)).map(fault).collect())
     }
 
     pub(super) fn libraries(&self, inventory: Option<&Inventory>) -> Result<Finding> {

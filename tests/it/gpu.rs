@@ -183,6 +183,8 @@ fn an_extension_for_another_torch_fails_without_a_gpu() {
     let built = |name: &str| std::fs::read(project.path(name)).unwrap();
     Wheel::new("torch", "2").file("torch/lib/libc10.so", built("libc10.so")).save(&project);
     Wheel::new("good", "1").file("good/_C.abi3.so", built("_ZN3c105ErrorEv")).save(&project);
+    let variants = Wheel::new("good_variants", "1").file("good/_C/libfor24.so", built("_ZN3c103OldEv"));
+    variants.file("good/_C/libfor29.so", built("_ZN3c105ErrorEv")).save(&project);
     Wheel::new("flash", "1").file("flash/_C.abi3.so", built("_ZN3c103OldEv")).save(&project);
     project.pip(&DEBIAN.folder, "wheels = [\"wheels/*.whl\"]");
     let outcome = project
