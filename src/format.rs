@@ -30,6 +30,10 @@ pub struct Format {
     /// Globs for the files of dpkg and of steps that stay out of a layer, though their folders do not.
     /// A `*` takes in slashes too.
     pub not_captured: &'static [&'static [&'static str]],
+    /// Whether `exclude` and `lfs` follow all of .gitignore's rules. Format 1 has no `!`, and takes `a/` for `a`.
+    pub has_gitignore_patterns: bool,
+    /// Whether a file named as a layer's deletions are, or a broken `.gitmodules`, is an error.
+    pub refuses_ambiguity: bool,
     pub apt_script: &'static str,
     pub step_script: &'static str,
     pub backend_script: &'static str,
@@ -43,14 +47,23 @@ impl Format {
         shared_layers: 8,
         spliced_from: 4 << 10,
         zstd_level: 3,
-        not_captured: &[NEVER_CAPTURED],
+        not_captured: &[NEVER_CAPTURED, &["root/.cache/*"]],
+        has_gitignore_patterns: false,
+        refuses_ambiguity: false,
         apt_script: include_str!("apt/install.sh"),
         step_script: include_str!("assemble/script.sh"),
         backend_script: include_str!("python/backend.py"),
         bytecode_script: include_str!("python/compile.py"),
     };
 
-    pub const NEWEST: Self = Self { number: 2, ..Self::FIRST };
+    pub const NEWEST: Self = Self {
+        number: 2,
+        not_captured: &[NEVER_CAPTURED, PACKAGE_CACHES, MADE_PER_MACHINE],
+        has_gitignore_patterns: true,
+        refuses_ambiguity: true,
+        apt_script: concat!(include_str!("apt/install.sh"), include_str!("apt/even_out.sh")),
+        ..Self::FIRST
+    };
 
     pub fn numbered(number: u32) -> Option<Self> {
         [Self::FIRST, Self::NEWEST].into_iter().find(|format| format.number == number)
@@ -87,7 +100,6 @@ const NEVER_CAPTURED: &[&str] = &[
     "tmp/*",
     "var/tmp/*",
     "run/*",
-    "root/.cache/*",
     // Caches that hold times or inode numbers, and are made again when needed.
     "var/cache/apt/*",
     "var/cache/fontconfig/*",
@@ -115,4 +127,32 @@ const NEVER_CAPTURED: &[&str] = &[
     "etc/ssl/private/ssl-cert-snakeoil.*",
     "var/lib/dbus/machine-id",
     "var/lib/systemd/random-seed",
+];
+
+/// The rest of /root/.cache stays, as libraries keep models and data there.
+const PACKAGE_CACHES: &[&str] = &[
+    "root/.cache/ccache/*",
+    "root/.cache/conda/*",
+    "root/.cache/fontconfig/*",
+    "root/.cache/go-build/*",
+    "root/.cache/pdm/*",
+    "root/.cache/pip/*",
+    "root/.cache/pip-tools/*",
+    "root/.cache/pipenv/*",
+    "root/.cache/pypoetry/artifacts/*",
+    "root/.cache/pypoetry/cache/*",
+    "root/.cache/rattler/*",
+    "root/.cache/sccache/*",
+    "root/.cache/uv/*",
+    "root/.cache/yarn/*",
+    "root/.npm/_cacache/*",
+    "root/.npm/_logs/*",
+];
+
+const MADE_PER_MACHINE: &[&str] = &[
+    "etc/chrony/chrony.keys",
+    "etc/dropbear/dropbear_*_host_key*",
+    "etc/munge/munge.key",
+    "etc/nvme/hostid",
+    "etc/nvme/hostnqn",
 ];

@@ -1,5 +1,8 @@
-//! Feeds mlimg's own parsers seeded mutations of valid input. None may panic.
-//! `FUZZ_CASES` and `FUZZ_SEED` make a run longer, and another.
+//! Feeds mlimg's own parsers mutations of valid input. None may panic.
+//!
+//! As tests they are seeded, and `FUZZ_CASES` and `FUZZ_SEED` make a run longer, and another. `scripts/fuzz` builds them
+//! with `--cfg fuzzing`, and libFuzzer then chooses the mutations by coverage. It never returns, so a test has one
+//! call of `mutations`.
 
 use std::io::Write;
 use std::path::Path;
@@ -9,9 +12,10 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::format::Format;
 use crate::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
 use crate::store::{Digest, Store};
-use crate::{apt, image, import, lockfile, manifest, python, source, util};
+use crate::{apt, image, import, lockfile, manifest, python, resolve, source, util};
 
 const PIECES: &[&str] = &[
     "",
@@ -45,7 +49,7 @@ const PIECES: &[&str] = &[
 ];
 
 /// Replaces a few short stretches of `valid` with an odd piece, a byte, or another stretch of it.
-pub fn mutations(valid: &[u8], parse: impl Fn(&[u8])) {
+fn seeded(valid: &[u8], parse: &dyn Fn(&[u8])) {
     let setting = |name, default| std::env::var(name).map_or(default, |number| number.parse().unwrap());
     let rng_seed = RngSeed::Fixed(setting("FUZZ_SEED", 1u32).into());
     let config = Config { cases: setting("FUZZ_CASES", 200), rng_seed, failure_persistence: None, ..Config::default() };
@@ -72,50 +76,101 @@ pub fn mutations(valid: &[u8], parse: impl Fn(&[u8])) {
     result.unwrap();
 }
 
-pub fn text<T>(valid: &str, parse: impl Fn(&str) -> T) {
-    mutations(valid.as_bytes(), |bytes| drop(parse(&String::from_utf8_lossy(bytes))));
+/// The corpus and libFuzzer's options are in `FUZZ_CORPUS` and `FUZZ_OPTIONS`.
+#[cfg(fuzzing)]
+fn guided(valid: &[&[u8]], parse: &dyn Fn(&[u8])) {
+    use std::ffi::{CString, c_char, c_int};
+    type Callback = extern "C" fn(*const u8, usize) -> c_int;
+    unsafe extern "C" {
+        fn LLVMFuzzerRunDriver(count: *mut c_int, arguments: *mut *const *const c_char, callback: Callback) -> c_int;
+    }
+    static mut PARSE: *const &dyn Fn(&[u8]) = std::ptr::null();
+    extern "C" fn callback(bytes: *const u8, length: usize) -> c_int {
+        // SAFETY: libFuzzer passes a whole buffer, on the thread that set `PARSE`. A panic aborts, which it reports.
+        unsafe { (*PARSE)(std::slice::from_raw_parts(bytes, length)) };
+        0
+    }
+    let (corpus, options) = (std::env::var("FUZZ_CORPUS").unwrap(), std::env::var("FUZZ_OPTIONS").unwrap());
+    valid.iter().for_each(|bytes| std::fs::write(Path::new(&corpus).join(Digest::of(bytes).hex()), bytes).unwrap());
+    let words: Vec<_> =
+        ["fuzz", &corpus].into_iter().chain(options.split_whitespace()).flat_map(CString::new).collect();
+    let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+    // SAFETY: `parse` and the arguments outlive the call.
+    unsafe {
+        PARSE = (&raw const parse).cast();
+        LLVMFuzzerRunDriver(&mut (words.len() as c_int), &mut pointers.as_ptr(), callback);
+    }
+}
+
+fn mutations(valid: &[&[u8]], parse: impl Fn(&[u8])) {
+    #[cfg(fuzzing)]
+    guided(valid, &parse);
+    valid.iter().for_each(|valid| seeded(valid, &parse));
+}
+
+fn texts(valid: &[&str], parse: impl Fn(&str)) {
+    mutations(&Vec::from_iter(valid.iter().map(|text| text.as_bytes())), |bytes| {
+        parse(&String::from_utf8_lossy(bytes))
+    });
 }
 
 #[test]
-fn names_and_addresses() {
-    for valid in [
+fn requirements_addresses_and_patterns() {
+    let valid = [
         "a[b,c]>=1.2,<3 ; python_version >= '3.8' and extra == 'x'",
         "a @ git+https://me:pw@h.test/a.git@v1#subdirectory=b&egg=a",
         "./wheels/a_b-1.0+cu12-1-cp311-abi3-manylinux_2_17_x86_64.whl[gpu]",
         "a (>=1.*,) ; os_name=='posix'",
-    ] {
-        text(valid, |text| text.parse::<python::Requirement>().map(|parsed| parsed.to_string()));
-        text(valid, python::Requirement::declared);
-        text(valid, python::FileName::parse);
-    }
-    for valid in [
         "h.test:5000/a/b:1",
         "oci:a/b:tag",
         "git@h.test:a/b.git",
         "https://me:${A}@h.test:1/a%20b?c#d",
         "source:a/b",
         "a:arm64=1:2~3",
-    ] {
-        text(valid, |text| {
-            (text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>())
-        });
-        text(valid, |text| (text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
-        text(valid, |text| text.parse::<util::WebUrl>().map(|url| url.file_name()));
-    }
+        r"$PATH ${X:-${CUDA}/a} ${base.HOME:+b} \$c",
+        "a/**/[bc]*\n!a/b?",
+    ];
+    texts(&valid, |text| {
+        text.parse::<python::Requirement>().map(|parsed| parsed.to_string()).ok();
+        drop((python::Requirement::declared(text), python::FileName::parse(text), resolve::expand_any(text)));
+        drop((text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>()));
+        drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
+        text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
+        let patterns = import::Dockerignore::parse(text).exclude(Path::new("a"));
+        let patterns: source::Patterns = serde_json::from_value(patterns.into()).unwrap();
+        for format in [Format::FIRST, Format::NEWEST] {
+            patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();
+        }
+    });
 }
 
 #[test]
-fn manifests_locks_and_records() {
-    text(include_str!("../images/llama2-70b.toml"), |text| util::text::parse_toml::<manifest::Sections>("a", text));
-    text(include_str!("../tests/fixtures/format-1.lock"), |text| {
-        lockfile::Lock::parse("a", text).map(|lock| lock.to_toml())
-    });
-    text(
+fn package_records_and_index_pages() {
+    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 12\n", "0".repeat(64));
+    let valid = [
         "Package: a\nStatus: hold ok installed\nArchitecture: all\nSource: b (1)\nVersion: 1\nDescription: a\n b\n\n",
-        |text| apt::installed(text, "amd64"),
-    );
-    text("Name: a\nRequires-Dist: b ;\n extra == 'c'\nRequires-Python: >=3\n\nText", |text| {
-        python::Metadata::parse(text).requirements().count()
+        "Name: a\nRequires-Dist: b ;\n extra == 'c'\nRequires-Python: >=3\n\nText",
+        "deb [arch=amd64 signed-by=/a.gpg trusted=yes] http://h.test/debian a main b # c",
+        "Types: deb\nURIs: http://h.test/a\nSuites: a b\nComponents: main\nSigned-By:\n .\n a\n",
+        "<base href=a><a href='b.whl#sha256=0' data-requires-python='&gt;3' data-yanked>b</a>",
+        r#"{"files": [{"filename": "a", "url": "b", "hashes": {"sha256": "0"}, "yanked": "c"}]}"#,
+        &pointer,
+    ];
+    texts(&valid, |text| {
+        drop((apt::installed(text, "amd64"), source::pointed_to(text.as_bytes())));
+        python::Metadata::parse(text).requirements().for_each(drop);
+        apt::parse_any(text);
+        python::index::parse_any(text);
+    });
+}
+
+#[test]
+fn manifests_and_locks() {
+    texts(&[include_str!("../images/llama2-70b.toml"), include_str!("../tests/fixtures/every-key.lock")], |text| {
+        drop((util::text::parse_toml::<manifest::Sections>("a", text), lockfile::Embedded::parse(text)));
+        lockfile::Lock::parse("a", text)
+            .map(|lock| (lock.to_toml(), crate::plan::budget::wheel_layers(&lock, true).is_ok()))
+            .ok();
     });
 }
 
@@ -139,11 +194,8 @@ fn requirements_files_and_dockerfiles() {
         }
     };
     let hash = "0".repeat(64);
-    mutations(
-        format!("-i https://h.test/${{A}}\n--no-binary :all:\na==1 \\\n --hash=sha256:{hash} # b\n-f 'c d'\n")
-            .as_bytes(),
-        import,
-    );
+    let requirements =
+        format!("-i https://h.test/${{A}}\n--no-binary :all:\na==1 \\\n --hash=sha256:{hash} # b\n-f 'c d'\n");
     let dockerfile = r#"ARG A=1
 FROM a:${A:-b} AS c
 FROM c
@@ -157,20 +209,32 @@ COPY --chown=me input ./
 USER me
 CMD ["a"]
 "#;
-    mutations(dockerfile.as_bytes(), import);
+    mutations(&[requirements.as_bytes(), dockerfile.as_bytes()], import);
+}
+
+/// The store is emptied now and then, or a long run would fill the disk.
+fn in_a_store(valid: &[u8], parse: impl Fn(&Store, &[u8])) {
+    let (folder, count) = (tempfile::tempdir().unwrap(), std::cell::Cell::new(0));
+    let store = Store::open(folder.path()).unwrap();
+    mutations(&[valid], |bytes| {
+        parse(&store, bytes);
+        if count.replace(count.get() + 1) % 200 == 0 {
+            let aside = store.set_aside(std::time::SystemTime::now(), &Default::default()).unwrap();
+            std::fs::remove_dir_all(aside).unwrap();
+        }
+    });
 }
 
 #[test]
-fn layers_and_wheels() {
-    let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
+fn layers() {
     let entries = [
-        ("etc/passwd", Kind::File { size: 0 }),
+        ("etc/passwd", Kind::File { size: 512 }),
         ("a", Kind::Symlink("../etc".into())),
         (&"b/".repeat(60), Kind::HardLink("a".into())),
     ];
-    let tar: Vec<_> = entries.into_iter().flat_map(|(path, kind)| Entry::new(path, kind, 0o644).header()).collect();
-    mutations(&tar, |bytes| {
+    let mut tar: Vec<_> = entries.into_iter().flat_map(|(path, kind)| Entry::new(path, kind, 0o644).header()).collect();
+    tar.splice(512..512, format!("{:<512}", "me:x:1:1::/home/me:/bin/sh\n").bytes());
+    in_a_store(&tar, |store, bytes| {
         // With right checksums, or nothing would get past them.
         let mut bytes = bytes.to_vec();
         for block in bytes.as_chunks_mut::<512>().0.iter_mut().filter(|block| block[257..262] == *b"ustar") {
@@ -179,31 +243,54 @@ fn layers_and_wheels() {
             *block = *header.as_bytes();
         }
         let (blob, mut tree) = (store.put(bytes.as_slice()).unwrap(), Tree::default());
-        tree.add_layers(&store, &[Layer { blob, diff_id: blob.digest, compression: Compression::None }], 1).ok();
-        tree.read(&store, "a/passwd").ok();
-        source::unpack(&store, store.open_blob(&blob.digest).unwrap(), "a").ok();
+        tree.add_layers(
+            store,
+            &[Layer { blob, diff_id: blob.digest, compression: Compression::None, is_own: false }],
+            1,
+        )
+        .ok();
+        tree.read(store, "a/passwd").ok();
+        source::unpack(store, store.open_blob(&blob.digest).unwrap(), "a").ok();
+        tree.read(store, "etc/passwd").ok();
+        crate::accounts::Accounts::read(store, &tree).and_then(|accounts| accounts.identity("me:1")).ok();
     });
+}
 
+#[test]
+fn wheels() {
     let mut zip = Vec::new();
     let mut archive = rawzip::ZipArchiveWriter::new(&mut zip);
-    for name in ["a-1.dist-info/METADATA", "a/b.py"] {
+    let members = [
+        ("a-1.dist-info/METADATA", "Name: a\nVersion: 1\n"),
+        ("a-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"),
+        ("a-1.dist-info/RECORD", "a/b.py,sha256=0,1\n"),
+        ("a-1.dist-info/entry_points.txt", "[console_scripts]\na = a.b:c.d [e]\n"),
+        ("a-1.data/scripts/b", "#!python\n"),
+        ("a/b.py", &include_str!("fuzz.rs")[..600]),
+    ];
+    for (name, content) in members {
         let (mut entry, config) =
             archive.new_file(name).compression_method(rawzip::CompressionMethod::DEFLATE).start().unwrap();
         let mut writer = config.wrap(flate2::write::DeflateEncoder::new(&mut entry, flate2::Compression::default()));
-        writer.write_all(&include_bytes!("fuzz.rs")[..600]).unwrap();
+        writer.write_all(content.as_bytes()).unwrap();
         let (encoder, descriptor) = writer.finish().unwrap();
         encoder.finish().unwrap();
         entry.finish(descriptor).unwrap();
     }
     archive.finish().unwrap();
-    mutations(&zip, |bytes| {
+    let lock = lockfile::Lock::parse("a", include_str!("../tests/fixtures/every-key.lock")).unwrap();
+    let scheme = lock.pip.unwrap().python;
+    in_a_store(&zip, |store, bytes| {
         let digest = store.put(bytes).unwrap().digest;
-        source::unpack(&store, store.open_blob(&digest).unwrap(), "a").ok();
-        let Ok(wheel) = python::Wheel::open(&store, &digest) else { return };
-        wheel.info("METADATA").ok();
+        // The CRCs would keep a mutation of these from their parser.
+        python::launchers(&String::from_utf8_lossy(bytes), &scheme).ok();
+        source::unpack(store, store.open_blob(&digest).unwrap(), "a").ok();
+        let Ok(wheel) = python::Wheel::open(store, &digest) else { return };
+        let layout = python::Layout::new("a".parse().unwrap(), digest, &wheel, &scheme, &Tree::default());
+        layout.and_then(|layout| layout.record([].into_iter())).ok();
         for member in wheel.members.values() {
             let entry = Entry::new(Path::new("a"), Kind::File { size: member.size }, 0o644);
-            wheel.raw(member).and_then(|raw| LayerWriter::new(&store)?.append_deflated(&entry, raw, member.crc)).ok();
+            wheel.raw(member).and_then(|raw| LayerWriter::new(store)?.append_deflated(&entry, raw, member.crc)).ok();
         }
     });
 }

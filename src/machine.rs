@@ -1,5 +1,6 @@
 //! What every job works with: the store, the network, the sandbox and this machine's settings.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -47,16 +48,18 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// The manifest that `location` leads to now, for `platform`.
-    pub fn locate(&self, location: &Location, platform: Platform) -> Result<(Digest, Image)> {
+    /// The manifest that `location` leads to now, for `platform`. A built image's name is looked up from `folder`.
+    pub fn locate(&self, location: &Location, platform: Platform, folder: &Path) -> Result<(Digest, Image)> {
         let locate = || {
             let built = match location {
                 Location::Digest(digest) => Some(*digest),
-                Location::Name(name, _) => self.store.recall("name", name),
+                Location::Name(name, _) => image::names::seen_from(self.store, name, folder)?,
                 Location::File(_) | Location::Daemon(_) => None,
             };
-            if let Some(found) = built.and_then(|digest| Some((digest, self.built(&digest)?))) {
-                return Ok(found);
+            if let Some(digest) = built {
+                // A registry's image of the same name is another one.
+                let lost = Problem::usage("the store does not have it, or not all of it").hint("build it first");
+                return Ok((digest, self.built(&digest).ok_or(lost)?));
             }
             let origin = self.origin(location)?;
             let digest = image::select_platform(self.store, &*origin, &origin.current()?, platform)?;
@@ -86,11 +89,6 @@ impl<'a> Machine<'a> {
             self.store.defer(layer.blob, Arc::new(Copies::of_blob(self.store, &self.http, &layer.blob)?));
         }
         Some(image)
-    }
-
-    /// Lets `locate` find a built image by its name.
-    pub fn name(&self, name: &str, digest: &Digest) -> Result<()> {
-        self.store.remember("name", &name, digest)
     }
 
     fn origin(&self, location: &Location) -> Result<Box<dyn Origin + '_>> {

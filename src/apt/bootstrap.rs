@@ -171,7 +171,7 @@ fn seed(machine: &Machine, debs: &[Deb], platform: Platform) -> Result<Layer> {
         }
         output.write_all(&END_OF_ARCHIVE)?;
         let blob = output.commit()?;
-        Ok(Layer { blob, diff_id: blob.digest, compression: Compression::None })
+        Ok(Layer { blob, diff_id: blob.digest, compression: Compression::None, is_own: true })
     };
     machine.store.memoize("seed", &key, |layer: &Layer| machine.store.has(&layer.blob), make)
 }

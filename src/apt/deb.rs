@@ -25,6 +25,16 @@ pub fn each_entry(
     bail!("it has no {part} archive")
 }
 
+/// dpkg itself would unpack until the disk is full. Any other fault is for it to judge, as it knows more formats.
+pub fn check_expansion(store: &Store, deb: &Digest) -> Result<()> {
+    store.checked_path(deb)?;
+    let check = |part| match each_entry(store, deb, part, |_| Ok(())) {
+        Err(error) if layer::is_over_a_limit(&error) => Err(error),
+        _ => Ok(()),
+    };
+    store.memoize("expansion", deb, |()| true, || ["control", "data"].into_iter().try_for_each(check))
+}
+
 pub fn control(store: &Store, deb: &Digest) -> Result<Paragraph> {
     let mut text = None;
     each_entry(store, deb, "control", |entry| {

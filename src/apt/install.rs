@@ -5,6 +5,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 
+use super::deb;
 use super::fetch::fetch;
 use super::plan::{Action, Deb, Plan};
 use super::status::Installed;
@@ -12,7 +13,7 @@ use crate::format::Format;
 use crate::layer::{Layer, Tree};
 use crate::machine::Machine;
 use crate::sandbox::{Capture, INPUTS, Job};
-use crate::util::progress::Task;
+use crate::util::{parallel, progress::Task};
 
 pub(super) const DPKG: &str = "dpkg --force-unsafe-io --force-confdef --force-confold --force-hold";
 
@@ -69,9 +70,12 @@ pub(super) fn run_dpkg(
     steps: &[String],
     everything: bool,
 ) -> Result<Layer> {
+    parallel::map(machine.workers, &plan.packages, |package| {
+        deb::check_expansion(machine.store, &package.sha256).with_context(|| format!("cannot install {}", package.name))
+    })?;
     let inputs = machine.store.temporary_folder()?;
     for deb in &plan.packages {
-        machine.store.link(&deb.sha256, &inputs.path().join(file_name(deb)))?;
+        fs_err::hard_link(machine.store.checked_path(&deb.sha256)?, inputs.path().join(file_name(deb)))?;
     }
     fs_err::write(inputs.path().join("steps"), steps.join("\n"))?;
     fs_err::write(inputs.path().join("compile.py"), format.bytecode_script)?;

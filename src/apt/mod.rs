@@ -16,5 +16,7 @@ pub use install::install;
 pub use plan::{Plan, Wanted};
 pub use release::{Release, base_sources};
 pub use solve::{Request, solve};
+#[cfg(test)]
+pub use sources::parse_any;
 pub use sources::{Source, Trust};
 pub use status::{Installed, installed};

@@ -153,6 +153,11 @@ fn stated_trust(trusted: Option<&str>, signed_by: Option<&str>) -> Trust {
 }
 
 #[cfg(test)]
+pub fn parse_any(text: &str) {
+    drop((parse_line(text), parse_paragraphs(text)));
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
 
@@ -170,13 +175,4 @@ mod tests {
         let roles: Vec<_> = files.sources().iter().map(|source| source.role).collect();
         assert_eq!(roles, [Some(Role::Ubuntu), None, None, Some(Role::Debian), Some(Role::DebianSecurity)]);
     }
-}
-
-#[test]
-fn fuzzed_sources_do_not_panic() {
-    crate::fuzz::text("deb [arch=amd64 signed-by=/a.gpg trusted=yes] http://h.test/debian a main b # c", parse_line);
-    crate::fuzz::text(
-        "Types: deb\nURIs: http://h.test/a\nSuites: a b\nComponents: main\nSigned-By:\n .\n a\n",
-        parse_paragraphs,
-    );
 }

@@ -44,7 +44,7 @@ impl<'a> CopiedFiles<'a> {
                 name = kept;
                 Ok(files)
             }
-            _ => match copy.local_files(folder)? {
+            _ => match copy.local_files(folder, assembly.format)? {
                 Some((files, digest)) if copy.tree == Some(digest) => Ok(files),
                 _ => {
                     bail!(Problem::usage("its files are not the ones that were locked").hint("run `mlimg lock` again"))
@@ -52,7 +52,8 @@ impl<'a> CopiedFiles<'a> {
             },
         };
         let files = gather().with_context(|| format!("cannot copy to {}", copy.to))?;
-        Ok(Self { copy, files: files.retain(|path| !copy.exclude.matches(path)), name })
+        let excluded = copy.exclude.matcher(assembly.format)?;
+        Ok(Self { copy, files: files.retain(|path, item| !excluded.matches(path, matches!(item, Item::Folder))), name })
     }
 }
 
@@ -63,7 +64,9 @@ pub fn keep_copied(store: &Store, files: Files, name: &str) -> Result<Digest> {
 }
 
 fn recall(store: &Store, tree: &Digest) -> Option<(Files, String)> {
-    store.recall::<(Files, String)>("copied", tree).filter(|(files, _)| files.is_stored(store))
+    let is_usable =
+        |(files, name): &(Files, String)| Copy::hash(files, name).ok() == Some(*tree) && files.is_stored(store);
+    store.recall("copied", tree).filter(is_usable)
 }
 
 pub fn add(assembly: &mut Assembly, copy: &Copy, label: &str) -> Result<()> {

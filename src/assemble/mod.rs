@@ -31,7 +31,7 @@ pub use source_builds::SourceBuilder;
 
 /// `folder` is the lock's.
 pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Image> {
-    let sources = Sources::fetch(machine, &lock.sources, folder)?;
+    let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
     let mut assembly = start(machine, lock, folder, &sources)?;
     plan::operations(lock).iter().try_for_each(|operation| perform(&mut assembly, lock, operation, user))?;
     Ok(assembly.image)

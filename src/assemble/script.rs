@@ -73,8 +73,7 @@ impl Results {
 
 impl Script<'_> {
     pub fn run(&self, machine: &Machine, format: Format, layers: &[Layer], job: &Job) -> Result<Results> {
-        let (folder, log) =
-            (machine.store.temporary_folder()?, machine.store.folder("logs").join(format!("{}.log", self.slug)));
+        let (folder, log) = (machine.store.temporary_folder()?, machine.store.log(&self.slug));
         let list = |globs: &[String]| globs.iter().map(|glob| format!("{glob}\0")).collect::<String>();
         let (wheels, outputs) = (list(self.wheels), list(self.outputs));
         let own = [

@@ -74,9 +74,7 @@ fn run(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest) -> Result<St
     (job.overlays, job.timeout) = (overlays(assembly, step)?, step.timeout.map(|timeout| timeout.0));
     let (slug, unused_cache) = (format!("{}-{}", lock.name().replace('/', "-"), step.name), store.temporary_folder()?);
     if step.cache {
-        let source =
-            if machine.reuses_results { store.folder("caches").join(&slug) } else { unused_cache.path().to_owned() };
-        fs_err::create_dir_all(&source)?;
+        let source = if machine.reuses_results { store.step_cache(&slug)? } else { unused_cache.path().to_owned() };
         job.mounts.push(Mount { source, target: CACHE.into(), writable: true });
         for (name, folder) in [("MLIMG_STEP_CACHE", ""), ("CCACHE_DIR", "/ccache"), ("SCCACHE_DIR", "/sccache")] {
             job.environment.insert(name.into(), format!("{CACHE}{folder}"));

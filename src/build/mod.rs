@@ -17,9 +17,9 @@ pub use second_build::under_other_conditions;
 
 /// Returns the digest of the image's manifest. `folder` is the lock's.
 pub fn build(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Digest> {
-    let mut lock = lock.clone();
+    let (format, mut lock) = (lock.format(), lock.clone());
     for copy in lock.copies.iter_mut().filter(|copy| copy.pin == Some(false)) {
-        copy.tree = copy.local_files(folder)?.map(|(_, digest)| digest).or(copy.tree);
+        copy.tree = copy.local_files(folder, format)?.map(|(_, digest)| digest).or(copy.tree);
     }
     // With a shared cache each result is gone through, so that the cache gets it.
     let is_usable = |digest: &Digest| {

@@ -25,7 +25,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
     let size = bundle::write(machine, &lock, &folder, &arguments.output)?;
     tracing::info!("Wrote {}, with {} of inputs", arguments.output.display(), HumanBytes(size));
     if options.json {
-        print(json!({"bundle": arguments.output, "size": size}));
+        print(json!({"bundle": arguments.output.to_string_lossy(), "size": size}));
     }
     Ok(0)
 }

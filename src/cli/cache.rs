@@ -24,7 +24,7 @@ pub enum Action {
         #[arg(long, conflicts_with = "keep_days")]
         all: bool,
     },
-    /// Hash every blob, and remove the damaged ones; exit 1 if there were any
+    /// Read all that the store holds, and remove what is damaged; exit 1 if anything was
     Check,
 }
 
@@ -40,7 +40,7 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
                 .collect();
             let parts: BTreeMap<_, _> = sizes.iter().map(|(part, _, size)| (part, size)).collect();
             options.show(
-                json!({"path": root, "free": free, "parts": parts}),
+                json!({"path": root.to_string_lossy(), "free": free, "parts": parts}),
                 format!("{}, with {} free{rows}", root.display(), HumanBytes(free)),
             );
         }
@@ -49,10 +49,12 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
             options.show(json!({"removed": removed}), format!("Removed {}", HumanBytes(removed)));
         }
         Action::Check => {
-            let damaged = store.check(machine.workers)?;
-            let lines: String = damaged.iter().map(|digest| format!("removed {digest}\n")).collect();
-            options.show(json!({"damaged": damaged}), format!("{lines}{} blobs were damaged", damaged.len()));
-            return Ok(u8::from(!damaged.is_empty()));
+            let (blobs, others) = cache::check(machine)?;
+            let others: Vec<_> = others.iter().map(|path| path.display().to_string()).collect();
+            let all: Vec<_> = blobs.iter().map(ToString::to_string).chain(others.clone()).collect();
+            let lines: String = all.iter().map(|name| format!("removed {name}\n")).collect();
+            options.show(json!({"damaged": blobs, "damaged-paths": others}), format!("{lines}Damaged: {}", all.len()));
+            return Ok(u8::from(!all.is_empty()));
         }
     }
     Ok(0)

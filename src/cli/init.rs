@@ -1,12 +1,12 @@
 //! `mlimg init`
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::{Options, print};
+use crate::format::Format;
 use crate::import::Request;
 use crate::machine::Machine;
 use crate::manifest::Manifest;
@@ -61,14 +61,14 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
         arguments: arguments.build_arg.iter().cloned().collect(),
     };
     let draft = request.draft(machine.store)?;
-    files::write_atomically(path, |file| Ok(file.write_all(draft.to_toml()?.as_bytes())?))?;
+    files::write(path, draft.to_toml()?)?;
     draft.notes.iter().for_each(|note| tracing::warn!("{note}"));
-    match Manifest::read(path) {
+    match Manifest::read(path, Format::NEWEST) {
         Ok(_) => tracing::info!("Wrote {shown}. Next: mlimg build {shown} --verify"),
         Err(error) => tracing::warn!("{shown} needs an edit before it locks: {error:#}"),
     }
     if options.json {
-        print(json!({"manifest": path, "notes": draft.notes}));
+        print(json!({"manifest": shown.to_string(), "notes": draft.notes}));
     }
     Ok(0)
 }

@@ -1,6 +1,5 @@
 //! `mlimg inspect`
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -46,7 +45,7 @@ pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) 
         let overview = Overview::of(machine, arguments.image.as_deref().unwrap_or("image"), digest, &image)?;
         if let Some(path) = &arguments.html {
             let page = page::render(&overview, verify::latest_report(machine, &digest).as_deref());
-            files::write_atomically(path, |file| Ok(file.write_all(page.as_bytes())?))?;
+            files::write(path, page)?;
             tracing::info!("Wrote {}", path.display());
         }
         options.show(serde_json::to_string(&overview)?, table(&overview));

@@ -53,7 +53,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
     };
     let (changes, changed) = (lockfile::changes(project.lock.as_ref(), &lock), project.lock != Some(lock));
     if options.json {
-        print(json!({"lock": project.path, "changed": changed, "changes": changes}));
+        print(json!({"lock": project.path.to_string_lossy(), "changed": changed, "changes": changes}));
     } else {
         changes.iter().for_each(print);
     }

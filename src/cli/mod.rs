@@ -18,8 +18,9 @@ use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
@@ -95,9 +96,18 @@ impl Options {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // It quotes what was typed, which may be a password.
+        Err(error) if error.use_stderr() => {
+            screen::say(error.to_string().trim_end());
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     screen::install(&cli.options);
-    ExitCode::from(execute(&cli).unwrap_or_else(|error| {
+    let delivered = |code| UNWRITTEN.get().map_or(Ok(code), |error| Err(anyhow!("cannot write the result: {error}")));
+    ExitCode::from(execute(&cli).and_then(delivered).unwrap_or_else(|error| {
         let Problem { exit_code, message, hint } = Problem::of(&error);
         let message = text::redact(&message);
         screen::say(&format!("error: {message}"));
@@ -151,7 +161,14 @@ fn execute(cli: &Cli) -> Result<u8> {
     })
 }
 
+/// The first failure to write to standard output, which fails the command when that ends.
+static UNWRITTEN: OnceLock<std::io::Error> = OnceLock::new();
+
 /// Writes a result. A reader that has gone, such as `head`, is no error.
 fn print(result: impl Display) {
-    writeln!(std::io::stdout(), "{result}").ok();
+    if let Err(error) = writeln!(std::io::stdout(), "{result}")
+        && error.kind() != std::io::ErrorKind::BrokenPipe
+    {
+        UNWRITTEN.get_or_init(|| error);
+    }
 }

@@ -1,6 +1,5 @@
 //! `mlimg verify`
 
-use std::io::Write;
 use std::num::NonZeroU8;
 use std::path::PathBuf;
 
@@ -59,7 +58,7 @@ pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) 
     let outcome = verify::run(machine, &request, runtime, named, cluster)?;
     options.show(&outcome.document, &outcome.table);
     if let Some(path) = &arguments.junit {
-        files::write_atomically(path, |file| Ok(file.write_all(render::junit(&outcome.reports)?.as_bytes())?))?;
+        files::write(path, render::junit(&outcome.reports)?)?;
     }
     destination.iter().try_for_each(|destination| outcome.attach(machine, destination))?;
     Ok(u8::from(!outcome.is_good()))

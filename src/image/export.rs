@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -12,8 +13,8 @@ use serde_json::json;
 use super::local::tag_of;
 use super::{FileForm, blob_of, descriptor, read_manifest, sorted_json};
 use crate::layer::{END_OF_ARCHIVE, Entry, Kind, padding};
-use crate::store::{Blob, Digest, Store};
-use crate::util::{Problem, files, progress::Task};
+use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
+use crate::util::{Problem, files, parallel, progress::Task};
 
 const LAYOUT_MARKER: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
 
@@ -47,6 +48,8 @@ impl<'a> Exported<'a> {
     fn new(store: &'a Store, digest: &Digest) -> Result<Self> {
         let document = read_manifest(store, digest)?;
         store.gather(document.layers().iter().flat_map(blob_of))?;
+        // First, since what has gone into a pipe cannot be taken back.
+        parallel::map(PARALLEL_TRANSFERS, document.layers(), |layer| store.checked_path(&blob_of(layer)?.digest))?;
         Ok(Self {
             store,
             manifest: store.find(digest).context("the image has left the store")?,
@@ -78,17 +81,25 @@ impl<'a> Exported<'a> {
             let problem = Problem::usage(format!("{} has other files, and is not an OCI layout", folder.display()));
             bail!(problem.hint("name a new or empty folder"));
         }
-        files::write_atomically(&marker, |file| Ok(file.write_all(LAYOUT_MARKER)?))?;
+        files::write(&marker, LAYOUT_MARKER)?;
         fs_err::create_dir_all(folder.join("blobs/sha256"))?;
-        for (path, blob) in self.blobs() {
-            files::link_or_copy(&self.store.path(&blob.digest), &folder.join(path))?;
-        }
+        let blobs = Vec::from_iter(self.blobs());
+        parallel::map(PARALLEL_TRANSFERS, &blobs, |(path, blob)| self.copy(blob, &folder.join(path)))?;
         let index = if index_path.exists() {
             ImageIndex::from_file(&index_path).with_context(|| format!("{} is damaged", index_path.display()))?
         } else {
             ImageIndex::default()
         };
-        files::write_atomically(&index_path, |file| Ok(file.write_all(&self.index_json(index, Some(tag))?)?))
+        files::write(&index_path, self.index_json(index, Some(tag))?)
+    }
+
+    /// Never a hard link, through which a change to the layout would reach the store. The first release made those.
+    fn copy(&self, blob: &Blob, path: &Path) -> Result<()> {
+        let is_alone = path.symlink_metadata().is_ok_and(|status| status.nlink() == 1);
+        if is_alone && Digest::of_file(path).is_ok_and(|found| found == blob.digest) {
+            return Ok(());
+        }
+        files::write_atomically(path, |file| Ok(io::copy(&mut self.store.open_blob(&blob.digest)?, file).map(drop)?))
     }
 
     fn write_archive(&self, file: &mut File, tag: Option<&str>) -> Result<()> {

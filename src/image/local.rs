@@ -129,7 +129,7 @@ impl<'a> Archive<'a> {
             let blob = self.blob(name).or_else(|error| self.store.find(&diff_id).ok_or(error))?;
             let mut start = Vec::new();
             self.store.open_blob(&blob.digest)?.take(4).read_to_end(&mut start)?;
-            Ok(Layer { blob, diff_id, compression: Compression::sniff(&start) })
+            Ok(Layer { blob, diff_id, compression: Compression::sniff(&start), is_own: false })
         });
         save_manifest(self.store, &self.blob(&saved.config)?, &layers.collect::<Result<Vec<_>>>()?)
     }

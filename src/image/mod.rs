@@ -3,6 +3,7 @@
 mod export;
 mod local;
 mod location;
+pub mod names;
 mod platform;
 mod pull;
 
@@ -48,12 +49,15 @@ impl Image {
             .with_context(|| format!("{digest} is not a container image"))?;
         ensure!(diff_ids.len() == manifest.layers().len(), "the manifest and config of {digest} list different layers");
         let layers = manifest.layers().iter().zip(diff_ids).map(|(descriptor, diff_id)| {
-            Ok(Layer { blob: blob_of(descriptor)?, diff_id, compression: compression_of(descriptor)? })
+            Ok(Layer { blob: blob_of(descriptor)?, diff_id, compression: compression_of(descriptor)?, is_own: false })
         });
         if !config["config"].is_object() {
             config["config"] = json!({});
         }
-        Ok(Self { layers: layers.collect::<Result<_>>()?, config })
+        let mut image = Self { layers: layers.collect::<Result<_>>()?, config };
+        let own: Vec<_> = image.origins().iter().map(|origin| origin.starts_with("mlimg: ")).collect();
+        image.layers.iter_mut().zip(own).for_each(|(layer, is_own)| layer.is_own = is_own);
+        Ok(image)
     }
 
     /// The image, if the store has all of it.

@@ -8,7 +8,7 @@ use super::draft::{Step, User};
 use super::options::Options;
 use super::shell::{self, Dialect};
 use super::stage::Stage;
-use super::{downloads, packages};
+use super::{downloads, packages, secrets};
 
 const CACHES: &[&str] = &["/var/lib/apt/lists", "/var/cache/apt", "/root/.cache"];
 /// Programs, and their first arguments, that mostly need a network.
@@ -27,12 +27,14 @@ pub fn run(stage: &mut Stage, script: &str) -> Result<()> {
                 .get(name)
                 .cloned()
                 .unwrap_or_else(|| stage.variable(name))
-                .filter(|value: &String| !value.contains("${"))
+                .filter(|value: &String| !value.contains("${") || stage.has_secret(value))
         };
         let quiet = ["2>&1", "> /dev/null", ">/dev/null"]
             .iter()
             .fold(command.text, |text, end| text.trim_end_matches(end).trim_end());
-        let words = shell::words(quiet, Dialect::Shell, &lookup).filter(|_| !is_lost).unwrap_or_default();
+        let words = shell::words(quiet, Dialect::Shell, &lookup).filter(|_| !is_lost);
+        let is_writable = |word: &String| !stage.has_secret(word) || secrets::has_variables_only_in_a_login(word);
+        let words = words.filter(|words| words.iter().all(is_writable)).unwrap_or_default();
         let is_setting = |word: &&String| word.contains('=') || ["sudo", "env", "export"].contains(&word.as_str());
         let (settings, words) = words.split_at(words.iter().take_while(is_setting).count());
         match words.split_first().map(|(program, rest)| (program.rsplit('/').next().unwrap_or_default(), rest)) {
@@ -159,17 +161,13 @@ fn warn_of_step(stage: &mut Stage, text: &str) {
 }
 
 fn add_step(stage: &mut Stage, run: String, line: usize) {
-    // A step's variables are written into the lock.
-    let is_secret =
-        |name: &str| ["TOKEN", "PASSWORD", "SECRET", "_KEY"].iter().any(|sign| name.to_uppercase().contains(sign));
-    let given = stage
-        .arguments
-        .clone()
-        .into_iter()
-        .filter(|(name, value)| !value.is_empty() && !stage.draft.image.env.contains_key(name));
-    let (secrets, env): (BTreeMap<_, _>, _) =
-        given.partition(|(name, value)| is_secret(name) || crate::util::text::redact(value) != *value);
-    secrets.keys().for_each(|name| stage.note(format!("{name} looks like a secret, and is kept from the step")));
+    let mut env = stage.arguments.clone();
+    env.retain(|name, value| {
+        !value.is_empty()
+            && !stage.draft.image.env.contains_key(name)
+            && !stage.secrets.contains(name)
+            && !stage.has_secret(value)
+    });
     if stage.user.as_ref().is_some_and(|(user, _)| !["root", "0"].contains(&user.as_str())) {
         stage.note("the step runs as root");
     }

@@ -8,7 +8,7 @@ use parse_dockerfile::{Flag, Source as Copied};
 use super::dockerfile::Reader;
 use super::downloads;
 use super::draft::{Copy, Source};
-use crate::util::{files, text};
+use crate::util::files;
 
 impl Reader<'_> {
     pub(super) fn copy(&mut self, flags: &[Flag], sources: &[Copied], to: &str, is_add: bool) -> Result<()> {
@@ -72,31 +72,19 @@ impl Reader<'_> {
             } else {
                 inside(&format!("{to}{}", if is_workdir { "/" } else { "" }), &from)
             };
-            let exclude = if is_folder { self.ignored(&path)? } else { Vec::new() };
+            let in_context = path
+                .strip_prefix(context)
+                .map_or_else(|_| files::relative_to(context, &path), |inner| Ok(inner.into()))?;
+            if !is_folder && self.ignored.leaves_out(&in_context) {
+                self.stage.note(format!("{from} is left out, as .dockerignore says"));
+                continue;
+            }
+            let exclude = if is_folder { self.ignored.exclude(&in_context) } else { Vec::new() };
             let (mode, owner) = (self.flag(flags, "chmod"), self.flag(flags, "chown"));
             let (to, line) = (self.stage.absolute(&to), self.stage.line);
             self.stage.draft.copies.push(Copy { from, to, mode, owner, exclude, late: None, line });
         }
         Ok(())
-    }
-
-    /// What .dockerignore says of `folder`. Its globs start at the context, where a manifest's match at any depth.
-    fn ignored(&mut self, folder: &Path) -> Result<Vec<String>> {
-        let file = self.request.context.join(".dockerignore");
-        let content = if file.exists() { text::read(&file)? } else { String::new() };
-        let prefix = files::relative_to(self.request.context, folder)?;
-        let mut globs = Vec::new();
-        for line in content.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
-            let line = line.trim_start_matches("./").trim_matches('/');
-            if line.starts_with('!') {
-                self.stage.note(format!("`{line}` of .dockerignore is left out: `exclude` has no exceptions"));
-            } else if line.starts_with("**/") {
-                globs.push(line.to_owned());
-            } else if let Ok(rest) = Path::new(line).strip_prefix(prefix.strip_prefix(".").unwrap_or(&prefix)) {
-                globs.push(format!("/{}", rest.display()));
-            }
-        }
-        Ok(globs)
     }
 }
 

@@ -1,14 +1,16 @@
 //! From a Dockerfile's instructions.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use parse_dockerfile::{Command, Dockerfile, Flag, Instruction, RunInstruction};
 
+use super::dockerignore::Dockerignore;
 use super::draft::Draft;
 use super::shell::{self, Dialect};
 use super::stage::Stage;
-use super::{Request, commands};
+use super::{Request, commands, secrets};
 use crate::image::Platform;
 use crate::util::{Problem, text};
 
@@ -17,9 +19,13 @@ pub struct Reader<'a> {
     pub content: &'a str,
     globals: BTreeMap<String, String>,
     pub stage: Stage,
+    pub ignored: Dockerignore,
 }
 
-pub fn read(request: &Request, origin: &str, content: &str) -> Result<Draft> {
+pub fn read(request: &Request, path: &Path, content: &str) -> Result<Draft> {
+    let (origin, own) = (path.display(), path.with_added_extension("dockerignore"));
+    let ignored = [own, request.context.join(".dockerignore")].into_iter().find(|file| file.exists());
+    let ignored = Dockerignore::parse(&ignored.map(|file| text::read(&file)).transpose()?.unwrap_or_default());
     let file = parse_dockerfile::parse(content).map_err(|error| Problem::usage(format!("{origin}: {error}")))?;
     let architecture = Platform::HOST.architecture();
     let given = [
@@ -28,7 +34,7 @@ pub fn read(request: &Request, origin: &str, content: &str) -> Result<Draft> {
         ("TARGETPLATFORM", Platform::HOST.to_string()),
     ];
     let stage = Stage { arguments: given.map(|(name, value)| (name.to_owned(), value)).into(), ..Stage::default() };
-    let mut reader = Reader { request, content, globals: BTreeMap::new(), stage };
+    let mut reader = Reader { request, content, globals: BTreeMap::new(), stage, ignored };
     for argument in file.global_args() {
         reader.stage.line = reader.line(argument.arg.span.start);
         reader.declare(&argument.arguments.value);
@@ -178,13 +184,18 @@ impl Reader<'_> {
                 .map(String::as_str)
                 .or(default)
                 .or(self.globals.get(name).map(String::as_str));
-            self.stage.arguments.insert(name.into(), value.unwrap_or_default().into());
+            let (value, masked) = (value.unwrap_or_default(), secrets::masked(name, value.unwrap_or_default()));
+            if masked != value {
+                self.stage.note(format!("{name} looks like a secret, and is kept from the manifest and its steps"));
+                self.stage.secrets.insert(name.into());
+            }
+            self.stage.arguments.insert(name.into(), masked);
         }
     }
 
     /// `A=1 B=2`, or the older `A 1`.
     fn pairs(&self, text: &str) -> Option<Vec<(String, String)>> {
-        let words = self.words(text)?;
+        let words = self.words(text).filter(|words| !words.iter().any(|word| self.stage.has_secret(word)))?;
         match words.split_first()? {
             (name, value) if !name.contains('=') => Some(vec![(name.clone(), value.join(" "))]),
             _ => {

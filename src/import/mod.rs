@@ -3,11 +3,13 @@
 mod commands;
 mod copies;
 mod dockerfile;
+mod dockerignore;
 mod downloads;
 mod draft;
 mod options;
 mod packages;
 mod project;
+mod secrets;
 mod shell;
 mod stage;
 
@@ -19,6 +21,8 @@ use anyhow::{Result, bail};
 use crate::python::requirements_file::Requirements;
 use crate::store::Store;
 use crate::util::{Problem, files, text};
+#[cfg(test)]
+pub use dockerignore::Dockerignore;
 pub use draft::Draft;
 
 pub struct Request<'a> {
@@ -44,7 +48,7 @@ impl Request<'_> {
             } else if name.starts_with("pylock.") && name.ends_with(".toml") {
                 project::read_lock(path, &content, &self.folder, &mut draft)?;
             } else if has_from || name.contains("dockerfile") || name.contains("containerfile") {
-                draft = dockerfile::read(self, &path.to_string_lossy(), &content)?;
+                draft = dockerfile::read(self, path, &content)?;
             } else if [".toml", ".yml", ".yaml", ".lock", ".py", ".cfg"].iter().any(|end| name.ends_with(end)) {
                 let problem = Problem::usage(format!("{} is of a kind that cannot be imported", path.display()));
                 bail!(problem.hint("name a requirements file, a pyproject.toml, a pylock.toml or a Dockerfile"));

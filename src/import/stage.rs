@@ -12,6 +12,8 @@ pub struct Stage {
     pub line: usize,
     /// The `ARG`s in force. One with no value is empty.
     pub arguments: BTreeMap<String, String>,
+    /// The `ARG`s that are not to be written down. A token's value is its own `${NAME}`.
+    pub secrets: BTreeSet<String>,
     /// The working folder of the command at hand.
     pub folder: String,
     /// What the last `USER` says, and its line.
@@ -30,6 +32,10 @@ impl Stage {
 
     pub fn variable(&self, name: &str) -> Option<String> {
         self.draft.image.env.get(name).or(self.arguments.get(name)).cloned()
+    }
+
+    pub fn has_secret(&self, text: &str) -> bool {
+        self.secrets.iter().any(|name| text.contains(&format!("${{{name}}}")))
     }
 
     /// With no `.`, `..` or slash at the end.
@@ -55,6 +61,8 @@ impl Stage {
     /// Settles what depends on later lines.
     pub fn finish(mut self) -> Draft {
         self.settle_user();
+        let steps = self.draft.steps.iter_mut().map(|step| &mut step.env);
+        steps.chain([&mut self.draft.image.env]).for_each(spell_for_a_manifest);
         let (last_step, mut lost) = (self.draft.steps.last().map_or(0, |step| step.line), Vec::new());
         let user = self.draft.user.as_ref().map(|user| user.name.clone());
         for copy in &mut self.draft.copies {
@@ -98,5 +106,19 @@ impl Stage {
                 self.draft.user = Some(super::draft::User { name, uid, ..Default::default() });
             }
         }
+    }
+}
+
+/// By now a `${NAME}` is the base's variable, and any other dollar sign is text.
+fn spell_for_a_manifest(env: &mut BTreeMap<String, String>) {
+    let names: Vec<_> = env.keys().cloned().collect();
+    for (key, value) in env {
+        let is_name = |rest: &str| rest.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+        let escape = |(at, letter): (usize, char)| {
+            if letter == '$' && is_name(&value[at + 1..]) { "\\$".into() } else { letter.to_string() }
+        };
+        let escaped: String = value.char_indices().map(escape).collect();
+        let is_also_own = |name: &str| name != key && names.iter().any(|own| own == name);
+        *value = text::expand(&escaped, |name| is_also_own(name).then(|| format!("${{base.{name}}}")));
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::layer::{self, Layer, TarEntry, Whiteout, clean_path, whiteout};
+use crate::layer::{Layer, TarEntry, Whiteout, clean_path, whiteout};
 use crate::machine::Machine;
 use crate::store::{Digest, Hasher, Store};
 use crate::util::{parallel, progress::Task};
@@ -39,7 +39,7 @@ struct Written {
 
 fn each_entry(store: &Store, layer: &Layer, mut visit: impl FnMut(String, &mut TarEntry) -> Result<()>) -> Result<()> {
     let task = Task::start(&format!("Comparing layer {}", layer.blob.digest.short()), Some(layer.blob.size));
-    layer::each_entry(task.watch(store.open_blob(&layer.blob.digest)?), |entry| {
+    layer.each_entry(task.watch(store.open_blob(&layer.blob.digest)?), |entry| {
         visit(format!("/{}", clean_path(&entry.path()?)?.display()), entry)
     })
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::decompress;
 use crate::util::progress::Watched;
 
-const FREE_EXPANSION: u64 = 2 << 30;
+pub const FREE_EXPANSION: u64 = 2 << 30;
 const LARGEST_RATIO: u64 = 200;
 const LARGEST_HEADER: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4096;
@@ -17,9 +17,9 @@ const MOST_ENTRIES: u64 = 5_000_000;
 pub type TarEntry<'a, 'b> = tar::Entry<'a, &'b mut dyn Read>;
 
 /// Refuses a decompression bomb.
-fn check_expansion(compressed: u64, expanded: u64) -> io::Result<()> {
-    if expanded > compressed.saturating_mul(LARGEST_RATIO).saturating_add(FREE_EXPANSION) {
-        let limit = format!("{} GiB plus {LARGEST_RATIO} times its size", FREE_EXPANSION >> 30);
+fn check_expansion(free: u64, compressed: u64, expanded: u64) -> io::Result<()> {
+    if expanded > compressed.saturating_mul(LARGEST_RATIO).saturating_add(free) {
+        let limit = format!("{} GiB plus {LARGEST_RATIO} times its size", free >> 30);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it expands to more than {limit}")));
     }
     Ok(())
@@ -33,7 +33,20 @@ fn check_entry(number: u64, path: &[u8]) -> Result<()> {
 }
 
 /// Visits the entries of a tar, which may be compressed.
-pub fn each_entry(input: impl Read, mut visit: impl FnMut(&mut TarEntry) -> Result<()>) -> Result<()> {
+pub fn each_entry(input: impl Read, visit: impl FnMut(&mut TarEntry) -> Result<()>) -> Result<()> {
+    each_entry_within(FREE_EXPANSION, input, visit)
+}
+
+pub fn is_over_a_limit(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::FileTooLarge)
+}
+
+/// It may expand by `free` bytes, beside the usual ratio.
+pub fn each_entry_within(
+    free: u64,
+    input: impl Read,
+    mut visit: impl FnMut(&mut TarEntry) -> Result<()>,
+) -> Result<()> {
     let (compressed, expanded, header_limit) = (Cell::new(0), Cell::new(0), Cell::new(LARGEST_HEADER));
     let input = Watched(input, |count| {
         compressed.set(compressed.get() + count);
@@ -46,7 +59,7 @@ pub fn each_entry(input: impl Read, mut visit: impl FnMut(&mut TarEntry) -> Resu
             let message = format!("an entry has more than {} MiB of headers", LARGEST_HEADER >> 20);
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
         }
-        check_expansion(compressed.get(), expanded.get())
+        check_expansion(free, compressed.get(), expanded.get())
     });
     let mut archive = tar::Archive::new(&mut content as &mut dyn Read);
     for (number, entry) in (0..).zip(archive.entries()?) {
@@ -61,7 +74,7 @@ pub fn each_entry(input: impl Read, mut visit: impl FnMut(&mut TarEntry) -> Resu
             // Its holes are made up by the reader, and so are never counted.
             let holes = entry.size().saturating_sub(entry.header().entry_size()?);
             expanded.set(start.saturating_add(holes));
-            check_expansion(compressed.get(), expanded.get())?;
+            check_expansion(free, compressed.get(), expanded.get())?;
         }
         header_limit.set(u64::MAX);
         visit(&mut entry)?;
@@ -85,5 +98,5 @@ pub fn check_zip(archive: &rawzip::ZipArchive<impl rawzip::ReaderAt>) -> Result<
     }
     ranges.sort_unstable();
     ensure!(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0), "two of its entries overlap");
-    Ok(check_expansion(archive.end_offset(), expanded)?)
+    Ok(check_expansion(FREE_EXPANSION, archive.end_offset(), expanded)?)
 }

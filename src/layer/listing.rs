@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::{Layer, each_entry};
+use super::Layer;
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 
@@ -94,7 +94,7 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
 
     let (mut listing, mut buffer) = (Vec::new(), vec![0; 1 << 17]);
     let text = |path: &Path| clean_path(path).map(|path| path.to_string_lossy().into_owned());
-    each_entry(task.watch(store.open_blob(&layer.blob.digest)?), |entry| {
+    layer.each_entry(task.watch(store.open_blob(&layer.blob.digest)?), |entry| {
         let path = text(&entry.path()?)?;
         let target = entry.link_name()?.unwrap_or_default().into_owned();
         let kind = entry.header().entry_type();

@@ -13,7 +13,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use serde::{Deserialize, Serialize};
 
 use crate::store::{Blob, Digest};
-pub use archive::{TarEntry, check_zip, each_entry};
+pub use archive::{TarEntry, check_zip, each_entry, is_over_a_limit};
 pub use entry::{END_OF_ARCHIVE, Entry, Kind, padding};
 pub use listing::{Listed, Shape, Whiteout, clean_path, list, whiteout};
 pub use tree::Tree;
@@ -42,6 +42,20 @@ pub struct Layer {
     /// The digest of the tar, before compression.
     pub diff_id: Digest,
     pub compression: Compression,
+    /// Whether mlimg wrote it, here or by the image's history.
+    #[serde(default)]
+    pub is_own: bool,
+}
+
+impl Layer {
+    /// Visits the entries in `content`, its blob. A copy or a step may rightly have a huge file of zeros.
+    pub fn each_entry(
+        &self,
+        content: impl Read,
+        visit: impl FnMut(&mut TarEntry) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        archive::each_entry_within(if self.is_own { 1 << 40 } else { archive::FREE_EXPANSION }, content, visit)
+    }
 }
 
 /// Undoes gzip, zstd, xz or bzip2, told by the first bytes; anything else passes through.

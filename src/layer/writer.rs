@@ -14,7 +14,7 @@ pub fn to_zstd(store: &Store, layer: &Layer, level: i32) -> Result<Layer> {
     let task = Task::start(&format!("Compressing layer {}", layer.diff_id.short()), Some(layer.blob.size));
     let mut encoder = zstd::Encoder::new(store.writer()?, level)?;
     io::copy(&mut super::decompress(task.watch(store.open_blob(&layer.blob.digest)?))?, &mut encoder)?;
-    Ok(Layer { blob: encoder.finish()?.commit()?, diff_id: layer.diff_id, compression: Compression::Zstd })
+    Ok(Layer { blob: encoder.finish()?.commit()?, compression: Compression::Zstd, ..*layer })
 }
 
 /// The caller gives entries in path order, parents first.
@@ -49,6 +49,6 @@ impl<'a> LayerWriter<'a> {
     pub fn finish(mut self) -> Result<Layer> {
         self.0.write_all(&END_OF_ARCHIVE)?;
         let (blob, diff_id) = self.0.finish()?;
-        Ok(Layer { blob: blob.commit()?, diff_id, compression: Compression::Gzip })
+        Ok(Layer { blob: blob.commit()?, diff_id, compression: Compression::Gzip, is_own: true })
     }
 }

@@ -21,6 +21,7 @@ pub struct Embedded {
 impl Embedded {
     pub fn parse(content: &str) -> Result<Self> {
         let (mut table, mut unknown): (toml::Table, _) = (text::parse_toml(EMBEDDED, content)?, BTreeSet::new());
+        super::logins::refuse(EMBEDDED, &table)?;
         if table.get("format").and_then(Value::as_integer) > Some(Format::NEWEST.number.into()) {
             table.insert("format".into(), Format::NEWEST.number.into());
             unknown.insert("format".into());

@@ -2,6 +2,9 @@
 
 mod changes;
 mod embedded;
+#[cfg(test)]
+mod freshness_tests;
+mod logins;
 pub mod place;
 #[cfg(test)]
 mod tests;
@@ -116,6 +119,7 @@ impl Lock {
             let message = format!("{origin} has version {version} and format {format}; this mlimg knows 1 to {newest}");
             bail!(Problem::usage(message).hint("use a newer mlimg"));
         }
+        logins::refuse(origin, &text::parse_toml(origin, content)?).map_err(damaged)?;
         let lock: Self = text::parse_toml(origin, content).map_err(damaged)?;
         if lock.image.name.is_none()
             || lock.image.platform.is_none()
@@ -127,6 +131,16 @@ impl Lock {
             bail!(damaged(Problem::usage(format!("{origin} has a key that version {version} does not have"))));
         }
         Ok(lock)
+    }
+
+    pub fn is_fresh_for(&self, manifest: &manifest::Manifest) -> bool {
+        // The fingerprint takes an empty list or table for none. For these two they differ, and changing how it is
+        // made would leave every lock stale.
+        let has_same_lfs =
+            |(name, wish): (_, &source::Pin)| self.sources.get(name).is_some_and(|pin| pin.lfs == wish.lfs);
+        self.manifest.as_ref().is_some_and(|stamp| stamp.fingerprint == manifest.fingerprint)
+            && self.verify.gpu.is_some() == manifest.sections.verify.gpu.is_some()
+            && manifest.sources.iter().all(has_same_lfs)
     }
 
     pub fn format(&self) -> Format {
@@ -142,7 +156,10 @@ impl Lock {
         let content = format!("# Written by `mlimg lock`. Edit the manifest, not this file.\n{}", self.to_toml()?);
         files::write_atomically(path, |file| {
             file.write_all(content.as_bytes())?;
-            Ok(file.sync_all()?)
+            if file.metadata()?.is_file() {
+                file.sync_all()?;
+            }
+            Ok(())
         })
     }
 

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::values::{Scalar, Word};
+use crate::format::Format;
 use crate::source::{Files, Patterns, Place, read_local};
 use crate::store::Digest;
 use crate::util::{AbsolutePath, is_default};
@@ -44,9 +45,9 @@ impl Copy {
     }
 
     /// The local files and their hash, if it takes any. `folder` is where its path starts.
-    pub fn local_files(&self, folder: &Path) -> Result<Option<(Files, Digest)>> {
+    pub fn local_files(&self, folder: &Path, format: Format) -> Result<Option<(Files, Digest)>> {
         let Some(Place::Local(path)) = &self.from else { return Ok(None) };
-        let files = read_local(&folder.join(path), &self.exclude)?;
+        let files = read_local(&folder.join(path), &self.exclude.matcher(format)?)?;
         let digest = Self::hash(&files, &self.file_name())?;
         Ok(Some((files, digest)))
     }
@@ -67,13 +68,14 @@ impl Copy {
     }
 
     /// Checks what the manifest says, and hashes the local files that are to be pinned.
-    pub(super) fn complete(&mut self, folder: &Path, user: Option<&str>) -> Result<()> {
+    pub(super) fn complete(&mut self, folder: &Path, user: Option<&str>, format: Format) -> Result<()> {
         ensure!(self.from.is_some() != self.link.is_some(), "it takes either `from` or `link`");
         ensure!(
             self.link.as_ref().is_none_or(|target| !target.is_empty() && !target.contains('\0')),
             "`link` is no path"
         );
         ensure!(self.tree.is_none(), "`tree` belongs in the lock");
+        self.exclude.matcher(format)?;
         if let Some(owner) = &mut self.owner
             && user.is_some_and(|user| [user, &format!("{user}:{user}")].contains(&owner.as_str()))
         {
@@ -90,7 +92,7 @@ impl Copy {
                 "`pin = false` is for local files with `late = true`"
             );
         } else {
-            self.tree = self.local_files(folder)?.map(|(_, digest)| digest);
+            self.tree = self.local_files(folder, format)?.map(|(_, digest)| digest);
         }
         Ok(())
     }

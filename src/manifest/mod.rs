@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::accounts::Wish;
+use crate::format::Format;
 use crate::image::Location;
 use crate::python::Link;
 use crate::source::{self as trees, Name, Place};
@@ -57,7 +58,7 @@ pub struct Sections {
 
 impl Sections {
     /// Checks the names that sections use of each other, and hashes local files.
-    fn complete(&mut self, folder: &Path) -> Result<BTreeMap<Name, trees::Pin>> {
+    fn complete(&mut self, folder: &Path, format: Format) -> Result<BTreeMap<Name, trees::Pin>> {
         let has_source = |name: &Name| self.source.get(name).with_context(|| format!("there is no [source.{name}]"));
         for (position, step) in self.steps.iter().enumerate() {
             let name = &step.name;
@@ -90,12 +91,12 @@ impl Sections {
                     }
                     _ => {}
                 }
-                copy.complete(folder, self.user.as_ref().map(|user| user.name.as_str()))
+                copy.complete(folder, self.user.as_ref().map(|user| user.name.as_str()), format)
             };
             complete().with_context(|| format!("the copy to {}", copy.to))?;
         }
         let read = |(name, source): (&Name, &source::Source)| {
-            Ok((name.clone(), source.read(folder).with_context(|| format!("[source.{name}]"))?))
+            Ok((name.clone(), source.read(folder, format).with_context(|| format!("[source.{name}]"))?))
         };
         self.source.iter().map(read).collect()
     }
@@ -108,14 +109,17 @@ pub struct Manifest {
     pub sources: BTreeMap<Name, trees::Pin>,
     /// A hash of what the manifest and its files mean, not of how they are spelled.
     pub fingerprint: Digest,
+    pub format: Format,
 }
 
 impl Manifest {
-    pub fn read(path: &Path) -> Result<Self> {
+    /// The `format` says which local files an `exclude` leaves out of the fingerprint.
+    pub fn read(path: &Path, format: Format) -> Result<Self> {
         let (origin, content) = (path.to_string_lossy(), text::read(path)?);
         let mut sections: Sections = text::parse_toml(&origin, &content)?;
         let folder = files::folder_of(path);
-        let sources = sections.complete(&folder).map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
+        let sources =
+            sections.complete(&folder, format).map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
         // What sources hold is settled by their pins, and is read when those are made.
         let pip = PipInputs::read(&sections.pip, path, &|name, _| {
             if !sources.contains_key(name) {
@@ -140,7 +144,7 @@ impl Manifest {
         // An empty list clears these two, which is not the same as leaving them out.
         let commands = (&sections.image.entrypoint, &sections.image.cmd);
         let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder)?))?;
-        Ok(Self { path: path.to_owned(), sections, sources, fingerprint })
+        Ok(Self { path: path.to_owned(), sections, sources, fingerprint, format })
     }
 
     pub fn folder(&self) -> PathBuf {

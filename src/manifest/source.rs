@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::format::Format;
 use crate::source::{Patch, Patterns, Pin, Remote, read_local};
 use crate::store::Digest;
 use crate::util::WebUrl;
@@ -54,13 +55,15 @@ impl TryFrom<Keys> for Source {
 
 impl Source {
     /// With its local files hashed. Paths stay relative to the manifest's `folder`.
-    pub(super) fn read(&self, folder: &Path) -> Result<Pin> {
+    pub(super) fn read(&self, folder: &Path, format: Format) -> Result<Pin> {
         let keys = &self.0;
         let patch = |path: &PathBuf| {
             Ok(Patch { path: Some(path.clone()), sha256: Digest::of(Patch::read(&folder.join(path))?) })
         };
         let exclude = keys.exclude.clone().unwrap_or_default();
-        let local = keys.path.as_ref().map(|path| read_local(&folder.join(path), &exclude)).transpose()?;
+        keys.lfs.iter().try_for_each(|patterns| patterns.matcher(format).map(drop))?;
+        let local =
+            keys.path.as_ref().map(|path| read_local(&folder.join(path), &exclude.matcher(format)?)).transpose()?;
         Ok(Pin {
             git: keys.git.clone(),
             rev: keys.rev.clone(),

@@ -16,7 +16,7 @@ use crate::machine::Machine;
 use crate::python::index::Indexes;
 use crate::source::{Files, Sources};
 use crate::store::{Blob, Store};
-use crate::util::{Problem, files, progress::Task};
+use crate::util::{Problem, files, parallel, progress::Task};
 use crate::{apt, image, python};
 
 const VERSION: u32 = 1;
@@ -36,7 +36,7 @@ struct Table {
 /// Returns how many bytes of inputs it has. `folder` is the lock's.
 pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Result<u64> {
     let (store, mut lock, mut blobs) = (machine.store, lock.clone(), Vec::new());
-    let sources = Sources::fetch(machine, &lock.sources, folder)?;
+    let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
     let (mut layers, mut tree) = (Vec::new(), Tree::default());
     if let Some(digest) = lock.base.digest {
         let base = assemble::start(machine, &lock, folder, &sources)?;
@@ -49,9 +49,9 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
     }
     python::fetch_all(lock.pins(), &Indexes::new(machine), &sources, folder)?;
     blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(|pin| Blob { digest: pin.sha256, size: pin.size }));
-    let mut copies = Vec::new();
+    let (format, mut copies) = (lock.format(), Vec::new());
     for copy in &mut lock.copies {
-        let Some((files, tree)) = copy.local_files(folder)? else { continue };
+        let Some((files, tree)) = copy.local_files(folder, format)? else { continue };
         if *copy.tree.get_or_insert(tree) != tree {
             bail!(
                 Problem::usage(format!("the files for {} are not the ones that were locked", copy.to))
@@ -65,6 +65,7 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
     let blobs: Vec<_> = BTreeMap::from_iter(blobs.into_iter().map(|blob| (blob.digest, blob))).into_values().collect();
     let size = blobs.iter().map(|blob| blob.size).sum();
 
+    parallel::map(machine.workers, &blobs, |blob| store.checked_path(&blob.digest))?;
     let table = Table { version: VERSION, lock: lock.for_embedding().to_toml()?, sources, copies, blobs };
     let (json, task) = (serde_json::to_vec(&table)?, Task::start(&format!("Writing {}", path.display()), Some(size)));
     files::write_atomically(path, |file| {

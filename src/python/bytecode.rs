@@ -1,6 +1,5 @@
 //! Bytecode for a wheel, from the image's own interpreter.
 
-use std::fs::File;
 use std::io::{BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
@@ -11,11 +10,11 @@ use super::{Layout, Scheme, Wheel};
 use crate::layer::Layer;
 use crate::machine::Machine;
 use crate::sandbox::Job;
-use crate::store::Blob;
+use crate::store::{Blob, Digest};
 
 /// One wheel's bytecode, kept in one blob.
 pub struct Bytecode {
-    pack: File,
+    pub pack: Digest,
     pub files: Vec<Compiled>,
 }
 
@@ -59,7 +58,8 @@ impl Bytecode {
         };
         let key = (layers, job, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
         let is_usable = |pack: &Blob| machine.reuses_results && machine.store.has(pack);
-        let pack = machine.store.open_blob(&machine.store.memoize("bytecode", &key, is_usable, compile)?.digest)?;
+        let digest = machine.store.memoize("bytecode", &key, is_usable, compile)?.digest;
+        let pack = machine.store.open_blob(&digest)?;
 
         let (mut files, mut offset) = (Vec::new(), 0);
         for source in sources {
@@ -77,11 +77,13 @@ impl Bytecode {
             }
             offset += 4 + size;
         }
-        Ok(Self { pack, files })
+        Ok(Self { pack: digest, files })
     }
+}
 
-    pub fn content(&self, compiled: &Compiled) -> Result<impl Read + '_> {
-        (&self.pack).seek(std::io::SeekFrom::Start(compiled.offset))?;
-        Ok((&self.pack).take(compiled.size))
+impl Compiled {
+    pub fn content(&self, mut pack: &std::fs::File) -> Result<impl Read> {
+        pack.seek(std::io::SeekFrom::Start(self.offset))?;
+        Ok(pack.take(self.size))
     }
 }

@@ -151,7 +151,9 @@ impl<'a> Indexes<'a> {
         }
         let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
         let stated = variables.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
-        let address = stated.or_else(pip_index).map_or_else(|| uv::default_index(self.machine.store), Ok)?;
+        let address = stated
+            .or_else(|| pip_index(self.machine.store.neutral_folder()))
+            .map_or_else(|| uv::default_index(self.machine.store), Ok)?;
         // uv lets an index be named, as in `name=URL`.
         let address = address.split_once('=').filter(|(name, _)| !name.contains(':')).map_or(&*address, |(_, url)| url);
         Ok(known.insert(address.parse().context("this machine's default Python index cannot be used")?).clone())
@@ -192,9 +194,9 @@ impl<'a> Indexes<'a> {
     }
 }
 
-/// The index in pip's configuration files, if they name one.
-fn pip_index() -> Option<String> {
-    let output = Command::new("python3").args(["-m", "pip", "config", "list"]).output().ok()?;
+/// The index in pip's configuration files, if they name one. `python3 -m` runs a pip.py in its `folder`.
+fn pip_index(folder: &std::path::Path) -> Option<String> {
+    let output = Command::new("python3").args(["-m", "pip", "config", "list"]).current_dir(folder).output().ok()?;
     let listing = String::from_utf8(output.stdout).ok()?;
     let value = listing.lines().rev().find_map(|line| line.split_once(".index-url="))?.1;
     Some(value.trim_matches('\'').to_owned())
@@ -243,14 +245,7 @@ fn html_rows(body: &str) -> Result<Vec<Row>> {
     Ok(anchors.filter_map(row).collect())
 }
 
-#[test]
-fn fuzzed_pages_do_not_panic() {
-    crate::fuzz::text(
-        "<base href=a><a href='b.whl#sha256=0' data-requires-python='&gt;3' data-yanked>b</a>",
-        html_rows,
-    );
-    crate::fuzz::text(
-        r#"{"files": [{"filename": "a", "url": "b", "hashes": {"sha256": "0"}, "yanked": "c"}]}"#,
-        json_rows,
-    );
+#[cfg(test)]
+pub fn parse_any(page: &str) {
+    drop((html_rows(page), json_rows(page)));
 }

@@ -15,7 +15,8 @@ use crate::image::Image;
 use crate::layer::{Entry, Kind, Layer, LayerWriter, Tree};
 use crate::machine::Machine;
 use crate::sandbox::Job;
-use crate::util::progress::Task;
+use crate::store::Digest;
+use crate::util::{parallel, progress::Task};
 
 pub struct Installer<'a> {
     pub machine: &'a Machine<'a>,
@@ -29,7 +30,7 @@ pub struct Installer<'a> {
 
 enum Source<'a> {
     Nothing,
-    Member(&'a Layout, &'a Wheel, &'a Member),
+    Member(&'a Layout, &'a Member),
     Bytes(Vec<u8>),
     Compiled(&'a Bytecode, &'a Compiled),
 }
@@ -40,7 +41,10 @@ impl Installer<'_> {
         let wheels: Vec<_> = layouts.iter().map(|layout| (layout.wheel, &layout.yielded)).collect();
         let key = (self.format.key(), &self.image.layers, deleted, self.scheme, self.compiler(), wheels);
         let is_usable = |layer: &Layer| self.machine.reuses_results && self.machine.store.has(&layer.blob);
-        self.machine.store.memoize("wheels", &key, is_usable, || self.write(layouts, label))
+        let store = self.machine.store;
+        // The wheels are hashed meanwhile, since one large wheel is what a build waits for.
+        let check = || layouts.iter().try_for_each(|layout| store.checked_path(&layout.wheel).map(drop));
+        store.memoize("wheels", &key, is_usable, || parallel::beside(check, || self.write(layouts, label)))
     }
 
     fn compiler(&self) -> Option<Job> {
@@ -51,17 +55,13 @@ impl Installer<'_> {
     fn write(&self, layouts: &[&Layout], label: &str) -> Result<Layer> {
         let total = layouts.iter().flat_map(|layout| layout.files.values()).map(|file| file.size_and_crc().0).sum();
         let task = Task::start(&format!("Writing {label}"), Some(total));
-        let mut opened = Vec::new();
+        let (store, mut compiled) = (self.machine.store, Vec::new());
         for layout in layouts {
-            let wheel = Wheel::open(self.machine.store, &layout.wheel)?;
-            let bytecode = self
-                .compiler()
-                .map(|job| Bytecode::of(self.machine, &self.image.layers, &job, self.scheme, layout, &wheel));
-            opened.push((
-                *layout,
-                wheel,
-                bytecode.transpose().with_context(|| format!("cannot compile {}", layout.name))?,
-            ));
+            let bytecode = self.compiler().map(|job| {
+                let wheel = Wheel::open(store, &layout.wheel)?;
+                Bytecode::of(self.machine, &self.image.layers, &job, self.scheme, layout, &wheel)
+            });
+            compiled.push((*layout, bytecode.transpose().with_context(|| format!("cannot compile {}", layout.name))?));
         }
 
         let mut entries = BTreeMap::new();
@@ -69,10 +69,10 @@ impl Installer<'_> {
             let entry = Entry::new(path, Kind::File { size }, if is_executable { 0o755 } else { 0o644 });
             entries.insert(PathBuf::from(path), (entry, source));
         };
-        for (layout, wheel, bytecode) in &opened {
+        for (layout, bytecode) in &compiled {
             for (path, file) in &layout.files {
                 let source = match &file.content {
-                    Content::Member(member) => Source::Member(layout, wheel, member),
+                    Content::Member(member) => Source::Member(layout, member),
                     Content::Bytes(bytes) => Source::Bytes(bytes.clone()),
                 };
                 add(path, file.size_and_crc().0, file.is_executable, source);
@@ -87,13 +87,17 @@ impl Installer<'_> {
         }
         self.tree.add_parents(&mut entries, |folder| (folder, Source::Nothing))?;
 
-        let mut writer = LayerWriter::new(self.machine.store)?;
+        let (mut writer, mut wheel, mut pack) = (LayerWriter::new(store)?, None, None);
         for (entry, source) in entries.values() {
             match source {
                 Source::Nothing => writer.append(entry, io::empty())?,
                 Source::Bytes(bytes) => writer.append(entry, bytes.as_slice())?,
-                Source::Compiled(bytecode, file) => writer.append(entry, bytecode.content(file)?)?,
-                Source::Member(layout, wheel, member) => {
+                Source::Compiled(bytecode, file) => {
+                    let pack = reopened(&mut pack, bytecode.pack, |digest| store.open_blob(digest))?;
+                    writer.append(entry, file.content(pack)?)?;
+                }
+                Source::Member(layout, member) => {
+                    let wheel = reopened(&mut wheel, layout.wheel, |digest| Wheel::open(store, digest))?;
                     append_member(&mut writer, entry, wheel, member, self.format)
                         .with_context(|| format!("cannot install /{} from {}", entry.path.display(), layout.name))?;
                     task.advance(member.size);
@@ -102,6 +106,12 @@ impl Installer<'_> {
         }
         writer.finish()
     }
+}
+
+/// Keeps one blob open at a time. A layer may have more wheels than a process may have open files.
+fn reopened<T>(slot: &mut Option<(Digest, T)>, digest: Digest, open: impl Fn(&Digest) -> Result<T>) -> Result<&T> {
+    let kept = slot.take().filter(|(known, _)| *known == digest);
+    Ok(&slot.insert(kept.map_or_else(|| open(&digest).map(|opened| (digest, opened)), Ok)?).1)
 }
 
 fn append_member(

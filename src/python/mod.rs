@@ -29,6 +29,8 @@ pub use pin::{Pin, Plan, fetch_all};
 pub use remote_zip::remote_metadata;
 pub use repack::repack;
 pub use requirement::{Link, Project, Requirement};
+#[cfg(test)]
+pub use scripts::launchers;
 pub use settle::{Settled, settle};
 pub use tags::FileName;
 pub use wheel::Wheel;

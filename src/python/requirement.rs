@@ -120,7 +120,11 @@ impl Requirement {
 
     /// One with no link.
     fn pep508(text: &str) -> Result<Self, String> {
-        // The parser panics on both of these.
+        // The parser recurses for each of these.
+        if text.matches(['(', '\'', '"']).count() > 400 {
+            return Err("its marker has more than 400 brackets and quotes".into());
+        }
+        // It panics on both of these.
         if !text.is_ascii() {
             return Err("it has a character that is not ASCII".into());
         }

@@ -33,6 +33,8 @@ pub struct Sdist {
     pub subfolder: String,
     info: String,
     project: toml::Value,
+    /// Why its pyproject.toml cannot be read.
+    fault: Option<Problem>,
 }
 
 impl Sdist {
@@ -56,8 +58,19 @@ impl Sdist {
 
     fn new(store: &Store, files: Files, name: String, subfolder: &str) -> Result<Self> {
         let text = |name| files.text(store, &format!("{subfolder}/{name}")).map(Option::unwrap_or_default);
-        let (info, project) = (text("PKG-INFO")?, toml::from_str(&text("pyproject.toml")?).unwrap_or_default());
-        Ok(Self { files, name, subfolder: subfolder.to_owned(), info, project: toml::Value::Table(project) })
+        let (info, project) =
+            (text("PKG-INFO")?, crate::util::text::parse_toml("pyproject.toml", &text("pyproject.toml")?));
+        let (fault, project) = (project.clone().err(), toml::Value::Table(project.unwrap_or_default()));
+        Ok(Self { files, name, subfolder: subfolder.to_owned(), info, project, fault })
+    }
+
+    /// For `lock`. A lock that was made with a broken pyproject.toml goes on building as it did.
+    pub fn validated(self) -> Result<Self> {
+        if let Some(fault) = self.fault {
+            let problem = Problem::failed(format!("{} cannot be built: {fault}", self.name));
+            bail!(problem.hint("choose another version, or mend the file with `patches` in a [source.NAME]"));
+        }
+        Ok(self)
     }
 
     /// The backend's name, then its folders within the project.

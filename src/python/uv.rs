@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use super::{PackageName, Version};
-use crate::store::Store;
+use crate::store::{Digest, Store};
 use crate::util::{Problem, child, progress::Task, text};
 
 /// Installed into the store where this machine has no uv, or one older than `OLDEST`.
@@ -82,7 +82,7 @@ pub fn export(store: &Store, folder: &Path) -> Result<String> {
     let mut command = child::tied(program(store)?);
     command.args(["export", "--frozen", "--offline", "--no-cache", "--format=pylock.toml"]);
     command.args(["--no-default-groups", "--no-emit-project", "--project"]).arg(fs_err::canonicalize(folder)?);
-    let output = command.current_dir(store.folder("tools")).stdin(Stdio::null()).output().context("cannot run uv")?;
+    let output = command.current_dir(store.neutral_folder()).stdin(Stdio::null()).output().context("cannot run uv")?;
     if !output.status.success() {
         let said = text::tail(&String::from_utf8_lossy(&output.stderr), 5);
         bail!(
@@ -97,7 +97,7 @@ pub fn export(store: &Store, folder: &Path) -> Result<String> {
 pub fn default_index(store: &Store) -> Result<String> {
     let mut command = child::tied(program(store)?);
     command.args(["pip", "compile", "-", "--emit-index-url", "--offline", "--no-header", "--no-cache"]);
-    let output = command.current_dir(store.folder("tools")).stdin(Stdio::null()).output().context("cannot run uv")?;
+    let output = command.current_dir(store.neutral_folder()).stdin(Stdio::null()).output().context("cannot run uv")?;
     let listing = String::from_utf8_lossy(&output.stdout);
     let index = listing.lines().find_map(|line| line.strip_prefix("--index-url ")).ok_or_else(|| {
         Problem::machine(format!(
@@ -114,17 +114,12 @@ fn program(store: &Store) -> Result<PathBuf> {
     if let Some(found) = FOUND.get() {
         return Ok(found.clone());
     }
-    let pinned = store.folder("tools").join(format!("uv-{PINNED}"));
     // mlimg's wheel depends on uv's, which pipx and uvx keep off PATH.
     let beside = std::env::current_exe().map(|own| own.with_file_name("uv"));
-    let found = beside
-        .into_iter()
-        .chain(["uv".into()])
-        .find(|uv| is_new_enough(uv, &store.folder("tools")))
-        .unwrap_or(pinned.clone());
-    if found == pinned && !pinned.exists() {
-        install(store, &pinned)?;
-    }
+    let found = match beside.into_iter().chain(["uv".into()]).find(|uv| is_new_enough(uv, store.neutral_folder())) {
+        Some(found) => found,
+        None => store.folder_for("tools", &Digest::of(PINNED), |folder| install(store, &folder.join("uv")))?.join("uv"),
+    };
     Ok(FOUND.get_or_init(|| found).clone())
 }
 
@@ -137,6 +132,10 @@ fn is_new_enough(uv: &Path, folder: &Path) -> bool {
 }
 
 fn install(store: &Store, destination: &Path) -> Result<()> {
+    // Where the first release put it.
+    if std::fs::copy(store.folder("tools").join(format!("uv-{PINNED}")), destination).is_ok() {
+        return Ok(());
+    }
     let _task = Task::start(&format!("Installing uv {PINNED} into the store"), None);
     let folder = store.temporary_folder()?;
     let mut command = child::tied("python3");
@@ -150,7 +149,8 @@ fn install(store: &Store, destination: &Path) -> Result<()> {
         "--only-binary=:all:",
         &format!("uv=={PINNED}"),
     ]);
-    let output = command.arg("--target").arg(folder.path()).stdin(Stdio::null()).output();
+    let output =
+        command.arg("--target").arg(folder.path()).current_dir(store.neutral_folder()).stdin(Stdio::null()).output();
     if std::fs::rename(folder.path().join("bin/uv"), destination).is_err() {
         let reason = output
             .map_or_else(|error| error.to_string(), |output| String::from_utf8_lossy(&output.stderr).into_owned());

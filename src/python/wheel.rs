@@ -30,9 +30,11 @@ pub struct Wheel<R = FileReader> {
 }
 
 impl Wheel {
+    /// Its members are checked by their CRCs. Whoever makes a layer of it has the whole blob checked too.
     pub fn open(store: &Store, digest: &Digest) -> Result<Self> {
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
-        let archive = ZipArchive::from_file(store.open_blob(digest)?, &mut buffer).context("it is not a zip file")?;
+        let archive =
+            ZipArchive::from_file(store.open_unchecked(digest)?, &mut buffer).context("it is not a zip file")?;
         check_zip(&archive)?;
         Self::new(archive)
     }

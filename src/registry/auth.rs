@@ -72,7 +72,7 @@ impl Authenticator {
         // Renewed beforehand, so that a large body is not sent only to be refused.
         if stale {
             let asked = challenge()?;
-            grant = if is_own_challenge(&asked) { self.answer(asked.headers())? } else { None };
+            grant = if is_own_challenge(&asked) { self.answer(url, asked.headers())? } else { None };
             current().clone_from(&grant);
         }
         let mut response = send(grant.as_ref())?;
@@ -83,7 +83,7 @@ impl Authenticator {
         if !is_own_challenge(&response) {
             return Ok(response);
         }
-        let Some(grant) = self.answer(response.headers())? else { return Ok(response) };
+        let Some(grant) = self.answer(url, response.headers())? else { return Ok(response) };
         *current() = Some(grant.clone());
         send(Some(&grant))
     }
@@ -111,11 +111,11 @@ impl Authenticator {
         self.credential.get_or_init(look_up).as_ref()
     }
 
-    fn answer(&self, headers: &HeaderMap) -> Result<Option<Grant>> {
+    fn answer(&self, registry: &WebUrl, headers: &HeaderMap) -> Result<Option<Grant>> {
         let values = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
         let challenges: Vec<_> = values.flat_map(|value| http_auth::ChallengeParser::new(value).flatten()).collect();
         if let Some(bearer) = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) {
-            return self.token(bearer).map(Some);
+            return self.token(registry, bearer).map(Some);
         }
         Ok(match self.credential() {
             Some(DockerCredential::UsernamePassword(user, password)) => {
@@ -125,7 +125,7 @@ impl Authenticator {
         })
     }
 
-    fn token(&self, challenge: &ChallengeRef) -> Result<Grant> {
+    fn token(&self, registry: &WebUrl, challenge: &ChallengeRef) -> Result<Grant> {
         #[derive(Deserialize)]
         struct Token {
             token: Option<String>,
@@ -137,6 +137,11 @@ impl Authenticator {
             found.map(|(_, value)| value.to_unescaped())
         };
         let realm = WebUrl::foreign(&parameter("realm").context("the registry's challenge names no realm")?)?;
+        if registry.url().scheme() == "https" && realm.url().scheme() != "https" && self.credential().is_some() {
+            let problem =
+                Problem::failed(format!("{} asks for your login at {realm}, which is not encrypted", self.host));
+            bail!(problem.hint("the registry's token realm must be an https address; nothing was sent"));
+        }
         let mut query: Vec<_> = self.scopes.iter().map(|scope| ("scope", scope.clone())).collect();
         query.extend(parameter("service").map(|service| ("service", service)));
         let mut with_query = realm.url().clone();

@@ -3,25 +3,28 @@
 mod debs;
 mod pip;
 mod sources;
+mod variables;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 
-use crate::assemble::{self, Assembly, CopiedFiles};
-use crate::format::Format;
+use crate::assemble::{self, CopiedFiles};
 use crate::gpu::libraries::OwnBuilds;
 use crate::image::{Location, Platform};
 use crate::lockfile::{self, Lock, ManifestStamp};
 use crate::machine::Machine;
-use crate::manifest::{Base, ImageSettings, Manifest, Variable};
+use crate::manifest::{Base, ImageSettings, Manifest};
 use crate::plan::budget;
 use crate::source::Place;
-use crate::util::{files, text};
+use crate::util::files;
 use crate::{layer, python};
+#[cfg(test)]
+pub use variables::expand_any;
+use variables::expanded;
 
 /// Which earlier pins to let go of.
+#[derive(Clone)]
 pub enum Upgrade {
     /// Packages, sources, `base` or `format`. There may be none.
     Named(Vec<String>),
@@ -33,7 +36,7 @@ fn plain(name: &str) -> String {
 }
 
 impl Upgrade {
-    fn frees(&self, name: &str) -> bool {
+    pub fn frees(&self, name: &str) -> bool {
         match self {
             Self::All => true,
             Self::Named(names) => names.iter().any(|named| plain(named) == plain(name)),
@@ -68,14 +71,8 @@ pub struct Locker<'a> {
 }
 
 impl Locker<'_> {
-    /// A lock keeps its format until that is upgraded, or it comes to hold what its version cannot.
+    /// In the format that the manifest was read for.
     pub fn lock(&self) -> Result<Lock> {
-        let kept = self.previous.filter(|_| !self.upgrade.frees("format")).map(Lock::format);
-        let lock = self.lock_in(kept.unwrap_or_default())?;
-        if lock.fits_its_version()? { Ok(lock) } else { self.lock_in(Format::NEWEST) }
-    }
-
-    fn lock_in(&self, format: Format) -> Result<Lock> {
         let (machine, wishes) = (self.machine, &self.manifest.sections);
         let platform =
             self.platform.or(wishes.image.platform).or(self.previous.map(Lock::platform)).unwrap_or(Platform::HOST);
@@ -83,7 +80,7 @@ impl Locker<'_> {
         let settings =
             ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
         previous.iter().for_each(|previous| self.upgrade.warn_of_unknown(previous));
-        let mut lock = Lock::new(format, settings, self.base(previous, platform)?);
+        let mut lock = Lock::new(self.manifest.format, settings, self.base(previous, platform)?);
         let stamp = ManifestStamp {
             path: files::relative_to(self.folder, &self.manifest.path)?,
             fingerprint: self.manifest.fingerprint,
@@ -138,6 +135,7 @@ impl Locker<'_> {
     fn is_settled(&self, previous: &Lock, new: &Lock) -> bool {
         matches!(&self.upgrade, Upgrade::Named(names) if names.is_empty())
             && previous.manifest == new.manifest
+            && previous.is_fresh_for(self.manifest)
             && previous.base == new.base
     }
 
@@ -162,7 +160,7 @@ impl Locker<'_> {
         if let Some(previous) = previous.filter(|previous| keeps && previous.image.as_ref() == Some(&recorded)) {
             return Ok(previous.clone());
         }
-        let (digest, image) = self.machine.locate(&found_at, platform)?;
+        let (digest, image) = self.machine.locate(&found_at, platform, &self.manifest.folder())?;
         Ok(lockfile::Base {
             image: Some(recorded),
             digest: Some(digest),
@@ -170,19 +168,4 @@ impl Locker<'_> {
             ..lockfile::Base::default()
         })
     }
-}
-
-/// `variables` with each `${NAME}` replaced by its value in `assembly`.
-fn expanded(variables: &BTreeMap<Variable, String>, assembly: &Assembly) -> Result<BTreeMap<Variable, String>> {
-    let (mut variables, inherited) = (variables.clone(), assembly.image.environment());
-    for (name, value) in &mut variables {
-        *value = text::expand(&sources::with_commits(value, assembly.sources)?, |name| {
-            Some(inherited.get(name).cloned().unwrap_or_default())
-        });
-        // An empty entry in a search path would mean the working folder.
-        if name.as_str().ends_with("PATH") {
-            *value = text::join(value.split(':').filter(|entry| !entry.is_empty()), ":");
-        }
-    }
-    Ok(variables)
 }

@@ -24,7 +24,7 @@ impl Locker<'_> {
             {
                 pin.inherit(earlier);
             }
-            sources.add(self.machine, name, pin, self.folder)
+            sources.add(self.machine, name, pin, self.folder, self.manifest.format)
         };
         self.manifest.sources.iter().try_for_each(|(name, pin)| add(&mut sources, name, pin.clone(), false))?;
         let locate = |name: &Name, path: &str| view(self.machine.store, &sources, name, path).map(Some);

@@ -9,25 +9,31 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use glob::Pattern;
 
 use super::Capture;
 use super::root::{self, EMPTY, MERGED, UPPER};
-use crate::layer::{Entry, Kind, padding};
+use crate::layer::{Entry, Kind, padding, whiteout};
 use crate::store::Digest;
+use crate::util::{Problem, text};
 
 /// Not the overlay's own attributes, nor the host's SELinux labels.
 pub fn is_portable_xattr(name: &str) -> bool {
     name == "security.capability" || (name.starts_with("user.") && !name.starts_with("user.overlay."))
 }
 
-pub fn write(layer_count: usize, capture: &Capture, output: &Path) -> Result<()> {
+/// The files that `write` leaves in its folder: a tar without an end, and lines for the user.
+pub const ENTRIES: &str = "entries";
+pub const NOTES: &str = "notes";
+
+pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()> {
     let ignore =
         capture.format.not_captured.concat().iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
     let (before, guide) = if capture.everything { (EMPTY, MERGED) } else { (root::mount_before(layer_count)?, UPPER) };
-    let trees = Trees { before: Path::new(before), guide: Path::new(guide), ignore, skip: &capture.skip };
-    let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(output)?);
+    let mut trees =
+        Trees { before: Path::new(before), guide: Path::new(guide), ignore, capture, dropped: BTreeSet::new() };
+    let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(folder.join(ENTRIES))?);
     let mut first_names = HashMap::new();
     for (mut entry, inode) in trees.changes(Path::new(""), true)? {
         if let Some(inode) = inode {
@@ -42,6 +48,9 @@ pub fn write(layer_count: usize, capture: &Capture, output: &Path) -> Result<()>
             output.write_all(padding(entry.size()))?;
         }
     }
+    let dropped = trees.dropped.iter().map(|pattern| format!("/{}", pattern.trim_end_matches("/*")));
+    let note = format!("Left out of the layer, as logs, caches or a machine's own: {}", text::join(dropped, ", "));
+    fs_err::write(folder.join(NOTES), if trees.dropped.is_empty() { "" } else { &note })?;
     Ok(output.flush()?)
 }
 
@@ -49,7 +58,9 @@ struct Trees<'a> {
     before: &'a Path,
     guide: &'a Path,
     ignore: Vec<Pattern>,
-    skip: &'a [PathBuf],
+    capture: &'a Capture,
+    /// The patterns that have kept a file out.
+    dropped: BTreeSet<String>,
 }
 
 /// An entry, and its device and inode if it is a file with several names.
@@ -57,11 +68,11 @@ type Change = (Entry, Option<(u64, u64)>);
 
 impl Trees<'_> {
     /// What changed below `folder`, in order.
-    fn changes(&self, folder: &Path, was_folder: bool) -> Result<Vec<Change>> {
+    fn changes(&mut self, folder: &Path, was_folder: bool) -> Result<Vec<Change>> {
         let merged = Path::new(MERGED);
         let kept = |tree: &Path| {
             let mut all = names(&tree.join(folder))?;
-            all.retain(|name| !self.skip.contains(&folder.join(name)));
+            all.retain(|name| !self.capture.skip.contains(&folder.join(name)));
             anyhow::Ok(all)
         };
         let now = kept(merged)?;
@@ -72,6 +83,10 @@ impl Trees<'_> {
         for name in touched.intersection(&now) {
             let path = folder.join(name);
             let Some(new) = describe(merged, &path)? else { continue };
+            if whiteout(&path).is_some() && self.capture.format.refuses_ambiguity {
+                let problem = Problem::failed(format!("/{} would mean a deletion in a layer", path.display()));
+                bail!(problem.hint("give it a name that does not start with .wh., or remove it in the same step"));
+            }
             let old = if earlier.contains(name) { describe(self.before, &path)? } else { None };
             if new.kind == Kind::Folder {
                 let below = self.changes(&path, old.as_ref().is_some_and(|old| old.kind == Kind::Folder))?;
@@ -82,9 +97,11 @@ impl Trees<'_> {
                 continue;
             }
             let content = |tree: &Path| Digest::of_file(&tree.join(&path));
-            if self.ignore.iter().any(|glob| glob.matches(&path.to_string_lossy()))
-                || (old.as_ref() == Some(&new) && (new.size() == 0 || content(self.before)? == content(merged)?))
-            {
+            if old.as_ref() == Some(&new) && (new.size() == 0 || content(self.before)? == content(merged)?) {
+                continue;
+            }
+            if let Some(glob) = self.ignore.iter().find(|glob| glob.matches(&path.to_string_lossy())) {
+                self.dropped.insert(glob.to_string());
                 continue;
             }
             let status = fs_err::symlink_metadata(self.guide.join(&path))?;

@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::ids::IdMap;
 use super::system::{fork, fresh_folder, unshare, wait_for};
 use super::{Capture, Job, capture, init, root, signals, unpack};
+use crate::layer::Layer;
+use crate::store::folders;
 use crate::util::Problem;
 
 pub const ARGUMENT: &str = "__sandbox";
@@ -32,9 +34,24 @@ pub struct Order {
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
-    Unpack { blob: PathBuf, folder: PathBuf },
-    Run { layers: Vec<PathBuf>, job: Box<Job>, capture: Option<(Capture, PathBuf)> },
-    Remove { folder: PathBuf },
+    Unpack {
+        layer: Layer,
+        blob: PathBuf,
+        folder: PathBuf,
+    },
+    /// Ends with code 0 if the folder is whole, and otherwise removes it.
+    Check {
+        folder: PathBuf,
+        reads_all: bool,
+    },
+    Run {
+        layers: Vec<PathBuf>,
+        job: Box<Job>,
+        capture: Option<(Capture, PathBuf)>,
+    },
+    Remove {
+        folder: PathBuf,
+    },
 }
 
 /// The exit code, or `None` if the job ran out of time.
@@ -64,7 +81,9 @@ fn carry_out() -> Result<Option<u8>> {
     std::env::set_current_dir("area")?;
     let area = std::env::current_dir()?;
     let result = match &order.work {
-        Work::Unpack { blob, folder } => unpack::unpack(blob, folder).map(|()| None),
+        Work::Unpack { layer, blob, folder } => unpack::unpack(layer, blob, folder).map(|()| None),
+        Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
+        Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
         Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),
         Work::Run { layers, job, capture } => run(&order, layers, job, capture.as_ref()),
     };

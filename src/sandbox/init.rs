@@ -29,6 +29,7 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
         unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as libc::c_ulong) };
     }
     root::enter(job)?;
+    limit_capabilities().context("cannot drop capabilities")?;
     if let Some((program, arguments)) = job.setup.split_first() {
         let output = Command::new(program).args(arguments).env_clear().env("PATH", DEFAULT_PATH).output()?;
         ensure!(output.status.success(), "cannot prepare the sandbox: {}", String::from_utf8_lossy(&output.stderr));
@@ -78,6 +79,22 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
             return Ok(exit_code(status));
         }
     }
+}
+
+/// Leaves the image's programs what dpkg and maintainer scripts need. With more they could undo the read-only mounts.
+fn limit_capabilities() -> io::Result<()> {
+    use rustix::thread::CapabilitySet as Can;
+    let of_files = Can::CHOWN | Can::DAC_OVERRIDE | Can::FOWNER | Can::FSETID | Can::SETFCAP;
+    let kept = of_files | Can::SETUID | Can::SETGID | Can::KILL | Can::SYS_CHROOT | Can::NET_BIND_SERVICE;
+    // Starting a program gives root the bounding set and no more, as a new user namespace inherits nothing.
+    for other in (0..64).map(|bit| Can::from_bits_retain(1 << bit)).filter(|other| !kept.contains(*other)) {
+        match rustix::thread::remove_capability_from_bounding_set(other) {
+            // The kernel has no more.
+            Err(rustix::io::Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    Ok(())
 }
 
 /// How the command becomes the job's user.

@@ -14,19 +14,21 @@ mod system;
 mod terminal;
 mod unpack;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
 use crate::image::Platform;
 use crate::layer::{Layer, LayerWriter};
-use crate::store::Store;
-use crate::util::{Problem, child, parallel, progress::Task, text};
+use crate::store::{Digest, Store, folders};
+use crate::util::{Problem, child, held, parallel, progress::Task, text};
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
@@ -36,6 +38,8 @@ pub struct Sandbox<'a> {
     store: &'a Store,
     ids: IdMap,
     workers: usize,
+    /// The layers that this process has unpacked or checked.
+    whole: Mutex<BTreeSet<Digest>>,
 }
 
 pub struct Output {
@@ -75,7 +79,7 @@ pub fn require_runnable(platform: Platform) -> Result<()> {
 
 impl<'a> Sandbox<'a> {
     pub fn new(store: &'a Store, workers: usize) -> Self {
-        Self { store, ids: IdMap::detect(), workers }
+        Self { store, ids: IdMap::detect(), workers, whole: Mutex::default() }
     }
 
     /// Work that changes files' owners needs more than one ID.
@@ -88,31 +92,40 @@ impl<'a> Sandbox<'a> {
         self.store.folder("unpacked").join(format!("{}-{}", layer.blob.digest.hex(), self.ids.key()))
     }
 
+    /// Unpacks those of `layers` that are missing or damaged.
     pub fn unpack(&self, layers: &[Layer]) -> Result<()> {
-        let mut missing: Vec<_> = layers.iter().filter(|layer| !self.folder_of(layer).exists()).collect();
-        if missing.is_empty() {
-            return Ok(());
-        }
-        missing.sort_by_key(|layer| (std::cmp::Reverse(layer.blob.size), layer.blob.digest));
-        missing.dedup();
-        let size = missing.iter().map(|layer| layer.blob.size).sum();
+        let mut unseen: Vec<_> =
+            layers.iter().filter(|layer| !held(&self.whole).contains(&layer.blob.digest)).collect();
+        unseen.sort_by_key(|layer| (std::cmp::Reverse(layer.blob.size), layer.blob.digest));
+        unseen.dedup();
+        let missing = || unseen.iter().filter(|layer| !self.folder_of(layer).exists()).map(|layer| layer.blob);
+        let size = missing().map(|blob| blob.size).sum();
         self.store.require_room(size, "unpacking the image")?;
-        self.store.gather(missing.iter().map(|layer| layer.blob))?;
-        let task = Task::start("Unpacking layers", Some(size));
-        parallel::map(self.workers, &missing, |layer| {
+        self.store.gather(missing())?;
+        let task = if size > 0 { Task::start("Unpacking layers", Some(size)) } else { Task::silent() };
+        parallel::map(self.workers, &unseen, |layer| {
+            let (folder, digest) = (self.folder_of(layer), layer.blob.digest);
             // Another process may be at it, and waiting is quicker than doing it twice.
-            let turn = self.store.open_blob(&layer.blob.digest)?;
-            turn.lock()?;
-            if self.folder_of(layer).exists() {
-                return Ok(());
+            let _turn = folders::lock(&folder)?;
+            if !self.keep_if_whole(&folder, false)? {
+                let work = Work::Unpack { layer: **layer, blob: self.store.checked_path(&digest)?, folder };
+                self.order(work, Self::silent()).with_context(|| format!("cannot unpack the layer {digest}"))?;
+                task.advance(layer.blob.size);
             }
-            let work = Work::Unpack { blob: self.store.path(&layer.blob.digest), folder: self.folder_of(layer) };
-            self.order(work, Self::silent())
-                .with_context(|| format!("cannot unpack the layer {}", layer.blob.digest))?;
-            task.advance(layer.blob.size);
-            Ok(())
+            Ok(held(&self.whole).insert(digest))
         })?;
         Ok(())
+    }
+
+    /// For an unpacked layer, whose lock the caller has.
+    pub fn keep_if_whole(&self, folder: &Path, reads_all: bool) -> Result<bool> {
+        let work = Work::Check { folder: folder.to_owned(), reads_all };
+        Ok(folder.exists() && self.order(work, Self::silent())? == Some(0))
+    }
+
+    /// Whether a layer of this name was unpacked with the IDs that this user has now.
+    pub fn has_ids_of(&self, name: &str) -> bool {
+        name.ends_with(&self.ids.key())
     }
 
     /// Removes what killed runs left in the store. It may belong to subordinate IDs.
@@ -168,12 +181,16 @@ impl<'a> Sandbox<'a> {
         streams: Option<[Stdio; 3]>,
     ) -> Result<(Option<u8>, Option<Layer>)> {
         self.unpack(layers)?;
-        let (entries, captures) = (self.store.temporary_file()?, capture.is_some());
+        let (results, captures) = (self.store.temporary_folder()?, capture.is_some());
         let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
-        let capture = capture.map(|capture| (capture, entries.path().to_owned()));
+        let capture = capture.map(|capture| (capture, results.path().to_owned()));
         let code = self.order(Work::Run { layers, job: Box::new(job.clone()), capture }, streams)?;
-        let layer = (captures && code == Some(0)).then(|| LayerWriter::of_tar(self.store, entries));
-        Ok((code, layer.transpose()?))
+        if !captures || code != Some(0) {
+            return Ok((code, None));
+        }
+        fs_err::read_to_string(results.path().join(capture::NOTES))?.lines().for_each(|note| tracing::info!("{note}"));
+        let entries = fs_err::File::open(results.path().join(capture::ENTRIES))?;
+        Ok((code, Some(LayerWriter::of_tar(self.store, entries)?)))
     }
 
     /// For a job that says nothing, or keeps its own log.

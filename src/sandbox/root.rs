@@ -95,7 +95,11 @@ pub fn enter(job: &Job) -> Result<()> {
     std::env::set_current_dir("/")?;
 
     // When root runs mlimg, these would otherwise reach the host's kernel settings.
-    for path in ["/proc/sys", "/proc/sysrq-trigger"].map(Path::new).into_iter().filter(|path| path.exists()) {
+    for path in ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"]
+        .map(Path::new)
+        .into_iter()
+        .filter(|path| path.exists())
+    {
         binds.push((detach(path, false)?, path.into()));
     }
     mount_dev(job.shared_memory_size())?;

@@ -7,35 +7,32 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
-use rustix::io::Errno;
 use tar::EntryType;
 
 use super::capture::is_portable_xattr;
 use super::system::{fresh_folder, restricted};
-use crate::layer::{Whiteout, clean_path, each_entry, whiteout};
+use crate::layer::{Layer, Whiteout, clean_path, whiteout};
+use crate::store::folders;
 
-pub fn unpack(blob: &Path, folder: &Path) -> Result<()> {
+pub fn unpack(layer: &Layer, blob: &Path, folder: &Path) -> Result<()> {
     let archive = fs_err::File::open(blob)?;
     fresh_folder(Path::new("new"))?;
     let (outside, area) = (File::open("/")?, File::open(".")?);
     // With the folder as the root, no link in the layer can lead out of it.
     rustix::process::chroot("new").map_err(|error| restricted(&format!("cannot chroot: {error}")))?;
     std::env::set_current_dir("/")?;
-    let result = extract(archive);
+    let result = extract(layer, archive);
     rustix::process::fchdir(outside)?;
     rustix::process::chroot(".")?;
     rustix::process::fchdir(area)?;
     result?;
-    match rustix::fs::rename("new", folder) {
-        // Another process was quicker.
-        Ok(()) | Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
+    fs_err::rename("new", folder)?;
+    folders::record(folder)
 }
 
-fn extract(archive: impl Read) -> Result<()> {
+fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
     let mut whiteouts = Vec::new();
-    each_entry(archive, |entry| {
+    layer.each_entry(archive, |entry| {
         let path = clean_path(&entry.path()?)?;
         let Some(parent) = path.parent() else { return Ok(()) };
         fs_err::create_dir_all(parent)?;

@@ -17,17 +17,11 @@ use crate::util::progress::Task;
 impl Files {
     /// A folder that holds the tree at `place`, a relative path, and nothing else.
     pub fn checkout(&self, store: &Store, place: &str) -> Result<PathBuf> {
-        let folder =
-            store.folder("unpacked").join(format!("files-{}", Digest::of_value(&(self.digest(), place))?.hex()));
-        if !folder.exists() {
+        store.folder_for("unpacked", &Digest::of_value(&(self.digest(), place))?, |new| {
             store.require_room(self.size(), &format!("/{place}"))?;
             let _task = Task::start(&format!("Checking out /{place}"), Some(self.size()));
-            let new = store.temporary_folder()?;
-            self.write(store, new.path(), Path::new(place))?;
-            // Another process may have been quicker.
-            fs_err::rename(new.path(), &folder).or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })?;
-        }
-        Ok(folder)
+            self.write(store, new, Path::new(place))
+        })
     }
 
     /// Modes and times are fixed, whatever the umask and the day.

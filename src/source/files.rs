@@ -41,12 +41,11 @@ impl File {
 
     /// Reading to the end fails unless the bytes are the ones that were hashed.
     pub fn open(&self, store: &Store) -> Result<impl Read + use<>> {
-        let (path, offset) = match &self.at {
-            At::Store(pack, offset) => (store.open_blob(pack).map(|_| store.path(pack))?, *offset),
-            At::Host(path) => (path.clone(), 0),
+        let (mut file, offset) = match &self.at {
+            At::Store(pack, offset) => (fs_err::File::from_parts(store.open_unchecked(pack)?, pack.hex()), *offset),
+            At::Host(path) => (fs_err::File::open(path)?, 0),
             At::Pending(_) => bail!("a file was read before it was stored"),
         };
-        let mut file = fs_err::File::open(path)?;
         file.seek(SeekFrom::Start(offset))?;
         Ok(Checked { inner: file.take(self.blob.size), hasher: Some(Hasher::default()), expected: self.blob.digest })
     }
@@ -155,8 +154,8 @@ impl Files {
         Ok(found)
     }
 
-    pub fn retain(mut self, keep: impl Fn(&str) -> bool) -> Self {
-        self.0.retain(|path, _| keep(path));
+    pub fn retain(mut self, keep: impl Fn(&str, &Item) -> bool) -> Self {
+        self.0.retain(|path, item| keep(path, item));
         self
     }
 
@@ -188,7 +187,7 @@ impl Files {
 
     /// The tree with this digest, if the store has all of it.
     pub fn recall(store: &Store, digest: &Digest) -> Option<Self> {
-        store.recall::<Self>("files", digest).filter(|files| files.is_stored(store))
+        store.recall::<Self>("files", digest).filter(|files| files.digest() == *digest && files.is_stored(store))
     }
 
     /// The blobs that hold its bytes.

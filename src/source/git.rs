@@ -13,6 +13,7 @@ use super::files::{File, Files, Item, Packer, name_of};
 use super::git_command::{git, run};
 use super::lfs::{self, Pointer};
 use super::{Patterns, Remote};
+use crate::format::Format;
 use crate::machine::Machine;
 use crate::store::Blob;
 use crate::util::{Problem, progress::Task, text};
@@ -34,10 +35,12 @@ pub struct Request<'a> {
     pub with_submodules: bool,
     /// Which LFS files to fetch; all, if `None`. The others stay pointers.
     pub lfs: Option<&'a Patterns>,
+    pub format: Format,
 }
 
 pub fn checkout(machine: &Machine, request: &Request) -> Result<Checkout> {
     let mut packer = Packer::new(machine.store)?;
+    let wanted = request.lfs.map(|patterns| patterns.matcher(request.format)).transpose()?;
     let (mut commits, mut lfs_objects, mut pointed) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
     let mut todo = vec![(String::new(), request.remote.clone(), request.rev.to_owned(), 0)];
     while let Some((prefix, remote, rev, depth)) = todo.pop() {
@@ -46,14 +49,18 @@ pub fn checkout(machine: &Machine, request: &Request) -> Result<Checkout> {
             let repository = Repository::fetch(machine, &remote, &rev)?;
             let Contents { mut pointers, submodules } = repository.read(&prefix, &mut packer)?;
             pointed.extend(pointers.iter().map(|pointer| pointer.path.clone()));
-            pointers.retain(|pointer| request.lfs.is_none_or(|wanted| wanted.matches(&pointer.path)));
-            let server = repository.settings(".lfsconfig").remove("lfs.url");
+            pointers.retain(|pointer| wanted.as_ref().is_none_or(|wanted| wanted.matches(&pointer.path, false)));
+            let settings = |file, is_needed: bool| match repository.settings(file) {
+                Err(_) if !is_needed || !request.format.refuses_ambiguity => Ok(BTreeMap::new()),
+                result => result.with_context(|| format!("its {file} is broken")),
+            };
+            let server = settings(".lfsconfig", !pointers.is_empty())?.remove("lfs.url");
             lfs::fetch(machine, &remote, server.as_deref(), &pointers)?;
             for Pointer { path, blob, is_executable } in pointers {
                 packer.files.0.insert(path.clone(), Item::File(File::stored(blob, is_executable)));
                 lfs_objects.insert(path, blob);
             }
-            let modules = repository.settings(".gitmodules");
+            let modules = settings(".gitmodules", request.with_submodules)?;
             for (path, commit) in submodules.into_iter().filter(|_| request.with_submodules) {
                 let keys = modules.iter().filter(|(_, value)| value.trim_end_matches('/') == path);
                 // git too leaves a folder empty that `.gitmodules` does not name.
@@ -69,7 +76,7 @@ pub fn checkout(machine: &Machine, request: &Request) -> Result<Checkout> {
         let part = if prefix.is_empty() { String::new() } else { format!(", the submodule {prefix}") };
         read().with_context(|| format!("cannot get {rev} of {remote}{part}"))?;
     }
-    if let Some(pattern) = request.lfs.and_then(|wanted| wanted.unused(pointed.iter())) {
+    if let Some(pattern) = request.lfs.and_then(|wanted| wanted.unused(request.format, &pointed)) {
         let problem = Problem::failed(format!("`{pattern}` in `lfs` matches no LFS file of {}", request.remote));
         bail!(problem.hint(format!("it has {}: {}", pointed.len(), text::some_of(&pointed, 5))));
     }
@@ -152,15 +159,17 @@ impl Repository {
     }
 
     /// The keys of a file in git's configuration format; none if the commit lacks it.
-    fn settings(&self, file: &str) -> BTreeMap<String, String> {
+    fn settings(&self, file: &str) -> Result<BTreeMap<String, String>> {
+        if run(self.git().args(["ls-tree", &self.commit, file]))?.is_empty() {
+            return Ok(BTreeMap::new());
+        }
         let blob = format!("{}:{file}", self.commit);
-        let listing = run(self.git().args(["config", "--no-includes", "--null", "--list", "--blob", &blob]));
-        let listing = String::from_utf8_lossy(&listing.unwrap_or_default()).into_owned();
-        listing
+        let listing = run(self.git().args(["config", "--no-includes", "--null", "--list", "--blob", &blob]))?;
+        Ok(String::from_utf8_lossy(&listing)
             .split('\0')
             .filter_map(|pair| pair.split_once('\n'))
             .map(|(key, value)| (key.into(), value.into()))
-            .collect()
+            .collect())
     }
 
     fn read(&self, prefix: &str, packer: &mut Packer) -> Result<Contents> {

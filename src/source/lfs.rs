@@ -139,7 +139,7 @@ fn ask(machine: &Machine, server: &Action, pointers: &[&Pointer]) -> Result<Vec<
     };
     let mut reply = post(http::login_for(&url).filter(|_| granted.is_empty()))?;
     if reply.status() == StatusCode::UNAUTHORIZED
-        && let Some(login) = git_credential(&machine.store.folder("tools"), &url)
+        && let Some(login) = git_credential(machine.store.neutral_folder(), &url)
     {
         url.remember(login.clone());
         reply = post(Some(login))?;
@@ -156,10 +156,4 @@ fn git_credential(folder: &Path, url: &WebUrl) -> Option<Login> {
     let answer = String::from_utf8(child.wait_with_output().ok()?.stdout).ok()?;
     let field = |key| answer.lines().find_map(|line| line.strip_prefix(key)).map(str::to_owned);
     Some(Login { user: field("username=")?, password: field("password=")? })
-}
-
-#[test]
-fn fuzzed_pointers_do_not_panic() {
-    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 12\n", "0".repeat(64));
-    crate::fuzz::text(&pointer, |text| pointed_to(text.as_bytes()));
 }

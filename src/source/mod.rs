@@ -8,13 +8,17 @@ mod git_command;
 mod lfs;
 mod local;
 mod patch;
+mod patterns;
 mod pin;
 mod place;
 mod remote;
 
 pub use archive::{unpack, unpack_stored};
 pub use files::{Files, Item};
-pub use local::{Patterns, read_local};
+#[cfg(test)]
+pub use lfs::pointed_to;
+pub use local::read_local;
+pub use patterns::{Matcher, Patterns};
 pub use pin::{Patch, Pin, Sources};
 pub use place::{Name, Place};
 pub use remote::{GitLink, Remote};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::git_command::{git, run};
-use super::{Files, Patterns, read_local};
+use super::{Files, Matcher, read_local};
 use crate::store::{Digest, Store};
 
 pub fn apply(store: &Store, mut files: Files, patch: &Digest) -> Result<Files> {
@@ -15,7 +15,10 @@ pub fn apply(store: &Store, mut files: Files, patch: &Digest) -> Result<Files> {
         // Settings such as `apply.whitespace` and `core.autocrlf` would change the result.
         command.envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_CONFIG_COUNT", "0")]);
         command.env_remove("GIT_CONFIG_PARAMETERS").env("GIT_ATTR_NOSYSTEM", "1");
-        run(command.args(["-c", "core.attributesFile=/dev/null", "apply"]).args(options).arg(store.path(patch)))
+        run(command
+            .args(["-c", "core.attributesFile=/dev/null", "apply"])
+            .args(options)
+            .arg(store.checked_path(patch)?))
     };
     // In reverse, a renamed file is listed by its old name.
     let listing = [git_apply(&["--numstat", "-z"])?, git_apply(&["--numstat", "-z", "--reverse"])?].concat();
@@ -24,6 +27,6 @@ pub fn apply(store: &Store, mut files: Files, patch: &Digest) -> Result<Files> {
     let before = Files(touched.iter().filter_map(|path| files.0.remove_entry(*path)).collect());
     before.write(store, folder.path(), "".as_ref())?;
     git_apply(&["--whitespace=nowarn"])?;
-    files.0.append(&mut read_local(folder.path(), &Patterns::default())?.keep(store)?.0);
+    files.0.append(&mut read_local(folder.path(), &Matcher::Nothing)?.keep(store)?.0);
     files.checked()
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::File;
 use super::{Files, Item, Name, Patterns, Remote, archive, git, patch, read_local};
+use crate::format::Format;
 use crate::http::Download;
 use crate::machine::Machine;
 use crate::store::{Blob, Digest};
@@ -108,16 +109,16 @@ impl Pin {
     }
 
     /// Gets the files, and fills in what is not pinned yet. `folder` is the lock's.
-    pub fn complete(&mut self, machine: &Machine, folder: &Path) -> Result<Files> {
+    pub fn complete(&mut self, machine: &Machine, folder: &Path, format: Format) -> Result<Files> {
         let store = machine.store;
         if let Some(files) = self.tree.and_then(|tree| Files::recall(store, &tree)) {
             return Ok(files);
         }
         let mut files = match (self.git.clone(), self.url.clone(), &self.path) {
-            (Some(remote), ..) => self.read_git(machine, &remote.within(folder))?,
+            (Some(remote), ..) => self.read_git(machine, &remote.within(folder), format)?,
             (_, Some(url), _) => self.read_url(machine, &url)?,
             (_, _, Some(path)) if folder.join(path).is_file() => bail!("{} is not a folder", path.display()),
-            (_, _, Some(path)) => read_local(&folder.join(path), &self.exclude)?,
+            (_, _, Some(path)) => read_local(&folder.join(path), &self.exclude.matcher(format)?)?,
             _ => bail!("it was made from local files, which this lock does not name"),
         };
         for Patch { path, sha256 } in &self.patches {
@@ -134,14 +135,15 @@ impl Pin {
         files.keep(store)
     }
 
-    fn read_git(&mut self, machine: &Machine, remote: &Remote) -> Result<Files> {
+    fn read_git(&mut self, machine: &Machine, remote: &Remote, format: Format) -> Result<Files> {
         type Found = (Files, String, BTreeMap<String, String>, BTreeMap<String, Blob>);
         let rev = self.commit.as_deref().or(self.rev.as_deref()).unwrap_or("HEAD");
         // By commit, so that trying another patch fetches nothing.
-        let key = |commit: &str| (commit.to_owned(), self.no_submodules, self.lfs.clone());
+        let key = |commit: &str| (commit.to_owned(), self.no_submodules, self.lfs.clone(), format);
         let known = machine.store.recall::<Found>("commit", &key(rev)).filter(|found| found.0.is_stored(machine.store));
         let fetch = || {
-            let request = git::Request { remote, rev, with_submodules: !self.no_submodules, lfs: self.lfs.as_ref() };
+            let request =
+                git::Request { remote, rev, with_submodules: !self.no_submodules, lfs: self.lfs.as_ref(), format };
             let git::Checkout { files, commit, submodules, lfs_objects } = git::checkout(machine, &request)?;
             let found = (files, commit, submodules, lfs_objects);
             machine.store.remember("commit", &key(&found.1), &found).map(|()| found)
@@ -174,14 +176,14 @@ impl Pin {
 pub struct Sources(pub BTreeMap<Name, (Pin, Files)>);
 
 impl Sources {
-    pub fn fetch(machine: &Machine, pins: &BTreeMap<Name, Pin>, folder: &Path) -> Result<Self> {
+    pub fn fetch(machine: &Machine, pins: &BTreeMap<Name, Pin>, folder: &Path, format: Format) -> Result<Self> {
         let mut sources = Self::default();
-        pins.iter().try_for_each(|(name, pin)| sources.add(machine, name, pin.clone(), folder))?;
+        pins.iter().try_for_each(|(name, pin)| sources.add(machine, name, pin.clone(), folder, format))?;
         Ok(sources)
     }
 
-    pub fn add(&mut self, machine: &Machine, name: &Name, mut pin: Pin, folder: &Path) -> Result<()> {
-        let files = pin.complete(machine, folder).with_context(|| format!("cannot get the source {name}"))?;
+    pub fn add(&mut self, machine: &Machine, name: &Name, mut pin: Pin, folder: &Path, format: Format) -> Result<()> {
+        let files = pin.complete(machine, folder, format).with_context(|| format!("cannot get the source {name}"))?;
         self.0.insert(name.clone(), (pin, files));
         Ok(())
     }

@@ -1,24 +1,26 @@
 //! Bytes by hash, and remembered results by key. Safe for several processes: everything is
 //! written to a temporary file, checked, then renamed.
 
+mod damage;
 mod digest;
+pub mod folders;
 mod maintenance;
+mod memo;
+mod ownership;
 mod remote;
 
-use std::collections::BTreeSet;
 use std::fs::{File, Permissions};
-use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::util::{Problem, files};
+use crate::util::{Problem, files, held};
 pub use digest::{Digest, Hasher, bare_digest};
 pub use maintenance::PARTS;
 pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};
@@ -35,8 +37,7 @@ pub struct Store {
     scratch: TempDir,
     _scratch_lock: File,
     in_use: File,
-    /// The blobs that this process has read.
-    used: Mutex<BTreeSet<Digest>>,
+    seen: Mutex<damage::Seen>,
     remote: remote::Remote,
 }
 
@@ -48,25 +49,16 @@ impl Store {
         })
     }
 
-    fn create(root: &Path) -> Result<Self> {
-        fs_err::create_dir_all(root)?;
-        let root = fs_err::canonicalize(root)?;
-        for folder in ["blobs", "partial", "memo", "unpacked", "tools", "logs", "caches", "tmp"] {
-            // Private: unpacked layers hold set-user-ID programs, and blobs may be licensed.
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(root.join(folder))?;
-        }
-        // Backups skip a folder that is so marked, and so does a `[[copy]]` of a project that holds the store.
-        if !root.join("CACHEDIR.TAG").exists() {
-            fs_err::write(root.join("CACHEDIR.TAG"), "Signature: 8a477f597d28d172789f06886806bc55\n")?;
-        }
+    fn create(folder: &Path) -> Result<Self> {
+        let root = ownership::settle_in(folder)?;
         let in_use = maintenance::share(root.join("blobs"))?;
         // Keeps `abandoned` from seeing the new folder before it is locked.
         let all = File::open(root.join("tmp"))?;
         all.lock_shared()?;
-        let scratch = tempfile::tempdir_in(root.join("tmp"))?;
+        let scratch = TempDir::with_prefix_in(ownership::SCRATCH, root.join("tmp"))?;
         let lock = File::open(scratch.path())?;
         lock.lock()?;
-        Ok(Self { root, scratch, _scratch_lock: lock, in_use, used: Mutex::default(), remote: Default::default() })
+        Ok(Self { root, scratch, _scratch_lock: lock, in_use, seen: Mutex::default(), remote: Default::default() })
     }
 
     /// The temporary folders of processes that were killed.
@@ -74,7 +66,33 @@ impl Store {
         let all = File::open(self.folder("tmp"))?;
         all.lock()?;
         let is_free = |path: &PathBuf| File::open(path).is_ok_and(|folder| folder.try_lock().is_ok());
-        Ok(files::list(&self.folder("tmp")).into_iter().filter(is_free).collect())
+        Ok(self.own("tmp").into_iter().map(|(_, path)| path).filter(is_free).collect())
+    }
+
+    /// The names and paths in one of the store's folders that mlimg wrote.
+    pub fn own(&self, folder: &str) -> Vec<(String, PathBuf)> {
+        let named = |path: PathBuf| Some((path.file_name()?.to_str()?.to_owned(), path));
+        let all = files::list(&self.folder(folder)).into_iter().filter_map(named);
+        all.filter(|(name, _)| ownership::is_own(folder, name)).collect()
+    }
+
+    pub fn log(&self, name: &str) -> PathBuf {
+        self.folder("logs").join(format!("{name}.mlimg.log"))
+    }
+
+    /// The folder that a step keeps between builds.
+    pub fn step_cache(&self, name: &str) -> Result<PathBuf> {
+        let (folder, of_first_release) =
+            (self.folder("caches").join(format!("{name}.mlimg")), self.folder("caches").join(name));
+        if !folder.exists() && std::fs::rename(of_first_release, &folder).is_err() {
+            fs_err::create_dir_all(&folder)?;
+        }
+        Ok(folder)
+    }
+
+    /// For a program that reads settings, or code, from its working folder.
+    pub fn neutral_folder(&self) -> &Path {
+        self.scratch.path()
     }
 
     pub fn folder(&self, name: &str) -> PathBuf {
@@ -104,7 +122,7 @@ impl Store {
         Ok(NamedTempFile::new_in(self.scratch.path())?)
     }
 
-    pub fn path(&self, digest: &Digest) -> PathBuf {
+    fn path(&self, digest: &Digest) -> PathBuf {
         self.folder("blobs").join(digest.hex())
     }
 
@@ -117,23 +135,28 @@ impl Store {
         self.find(&blob.digest) == Some(*blob) || self.is_deferred(blob)
     }
 
-    pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+    /// The path of a blob that has its digest. It is hashed once in each process, unless that wrote it.
+    pub fn checked_path(&self, digest: &Digest) -> Result<PathBuf> {
         self.fetch_if_deferred(digest)?;
-        self.note_use(digest);
+        if !self.is_whole(digest)? {
+            bail!(Problem::failed(format!("{digest} was damaged in the store")).hint("run the command again"));
+        }
+        Ok(self.path(digest))
+    }
+
+    pub fn open_blob(&self, digest: &Digest) -> Result<File> {
+        Ok(fs_err::File::open(self.checked_path(digest)?)?.into_file())
+    }
+
+    /// For a reader that takes a small part of the blob, and checks that part itself.
+    pub fn open_unchecked(&self, digest: &Digest) -> Result<File> {
+        self.fetch_if_deferred(digest)?;
+        held(&self.seen).unchecked.insert(*digest);
         Ok(fs_err::File::open(self.path(digest))?.into_file())
     }
 
     pub fn read(&self, digest: &Digest) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.open_blob(digest)?.read_to_end(&mut bytes)?;
-        ensure!(Digest::of(&bytes) == *digest, "{digest} is damaged in the store");
-        Ok(bytes)
-    }
-
-    /// Makes the blob appear at `path` too.
-    pub fn link(&self, digest: &Digest, path: &Path) -> Result<()> {
-        self.note_use(digest);
-        files::link_or_copy(&self.path(digest), path)
+        Ok(fs_err::read(self.checked_path(digest)?)?)
     }
 
     pub fn writer(&self) -> Result<BlobWriter<'_>> {
@@ -158,51 +181,10 @@ impl Store {
 
     /// Moves in a file whose digest the caller has computed.
     pub fn adopt(&self, file: &Path, digest: &Digest) -> Result<()> {
-        // Read-only, because OCI layouts hard-link to blobs.
         fs_err::set_permissions(file, Permissions::from_mode(0o444))?;
-        Ok(fs_err::rename(file, self.path(digest))?)
-    }
-
-    fn memo_path(&self, kind: &str, key: &impl Serialize) -> Result<PathBuf> {
-        Ok(self.folder("memo").join(format!("{kind}-{}", Digest::of_value(key)?.hex())))
-    }
-
-    /// What was remembered under `key`. Anything unreadable counts as forgotten.
-    pub fn recall<T: DeserializeOwned>(&self, kind: &str, key: &impl Serialize) -> Option<T> {
-        let file = File::open(self.memo_path(kind, key).ok()?).ok()?;
-        serde_json::from_reader(BufReader::new(file)).ok()
-    }
-
-    pub fn remember(&self, kind: &str, key: &impl Serialize, value: &impl Serialize) -> Result<()> {
-        let mut file = BufWriter::new(self.temporary_file()?);
-        serde_json::to_writer(&mut file, value)?;
-        file.into_inner()?.persist(self.memo_path(kind, key)?)?;
+        fs_err::rename(file, self.path(digest))?;
+        held(&self.seen).whole.insert(*digest);
         Ok(())
-    }
-
-    /// The remembered or shared value if `is_usable` takes it, else a new one from `make`.
-    pub fn memoize<T: Serialize + DeserializeOwned>(
-        &self,
-        kind: &str,
-        key: &impl Serialize,
-        is_usable: impl Fn(&T) -> bool,
-        make: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let shared = self.remote.results.get().zip(Digest::of_value(key).ok());
-        let value = match self.recall(kind, key).filter(&is_usable) {
-            Some(value) => value,
-            None => {
-                let theirs =
-                    shared.and_then(|(results, key)| serde_json::from_slice(&results.recall(self, kind, &key)?).ok());
-                let value = theirs.filter(is_usable).map_or_else(make, Ok)?;
-                self.remember(kind, key, &value)?;
-                value
-            }
-        };
-        if let Some((results, key)) = shared {
-            results.offer(self, kind, &key, &|| Ok(serde_json::to_value(&value)?));
-        }
-        Ok(value)
     }
 }
 

@@ -1,25 +1,43 @@
 //! Paths and whole-file writes.
 
 use std::fs::{File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// Replaces `path` in one step, so that a failure leaves what was there.
+/// Replaces the file that `path` leads to in one step, so that a failure leaves what was there. A pipe or a
+/// device is written to.
 pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
-        let folder = folder_of(path);
+        let mut target = path.to_owned();
+        // What /dev/stdout leads to is open already, and is not to be replaced even if it is a file.
+        let is_descriptor =
+            |link: &Path| folder_of(link).canonicalize().is_ok_and(|folder| folder.starts_with("/proc"));
+        for _ in 0..40 {
+            let Some(next) = target.read_link().ok().filter(|_| !is_descriptor(&target)) else { break };
+            target = folder_of(&target).join(next);
+        }
+        let earlier = target.symlink_metadata().ok();
+        if earlier.as_ref().is_some_and(|status| !status.is_file()) {
+            return fill(&mut File::options().append(true).open(target)?);
+        }
+        let folder = folder_of(&target);
         fs_err::create_dir_all(&folder)?;
         let mut temporary = tempfile::Builder::new()
             .prefix(".mlimg-")
-            .permissions(Permissions::from_mode(0o666))
+            .permissions(earlier.map_or(Permissions::from_mode(0o666), |status| status.permissions()))
             .tempfile_in(folder)?;
         fill(temporary.as_file_mut())?;
-        temporary.persist(path)?;
+        temporary.persist(target)?;
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    write_atomically(path, |file| Ok(file.write_all(content.as_ref())?))
 }
 
 pub fn folder_of(file: &Path) -> PathBuf {
@@ -48,17 +66,6 @@ fn real_path(path: &Path) -> Result<PathBuf> {
         }
     }
     Ok(path)
-}
-
-/// A hard link where the file system allows one, else a copy.
-pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
-    if std::fs::hard_link(from, to).is_err() && !to.exists() {
-        write_atomically(to, |file| {
-            std::io::copy(&mut File::open(from)?, file)?;
-            Ok(())
-        })?;
-    }
-    Ok(())
 }
 
 /// The names in a folder, sorted; none if it cannot be read.

@@ -33,3 +33,11 @@ pub fn map<'a, T: Sync, R: Send>(
     results.sort_by_key(|(position, _)| *position);
     results.into_iter().map(|(_, result)| result).collect()
 }
+
+/// The result of `work`, if `check`, which runs meanwhile, passes.
+pub fn beside<R>(check: impl FnOnce() -> Result<()> + Send, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    std::thread::scope(|scope| {
+        let (checker, result) = (scope.spawn(check), work());
+        checker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(result)
+    })
+}

@@ -61,7 +61,7 @@ pub fn expand(text: &str, mut value: impl FnMut(&str) -> Option<String>) -> Stri
     result + rest
 }
 
-/// Masks the login in every URL of `text`.
+/// Masks the login in every URL and image reference of `text`. A variable in its place is no secret.
 pub fn redact(text: &str) -> String {
     let mut parts = text.split("://");
     let mut result = parts.next().unwrap_or_default().to_owned();
@@ -71,10 +71,26 @@ pub fn redact(text: &str) -> String {
         let authority = word.split('/').next().unwrap_or_default();
         let is_cut_short = authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
         let at = authority.rfind('@').or_else(|| word.rfind('@').filter(|_| is_cut_short));
+        let at = at.filter(|at| !ends_in_a_variable(&word[..*at]));
         result += if at.is_some() { "://***" } else { "://" };
         result += &part[at.unwrap_or(0)..];
     }
-    result
+    result.split_inclusive(|c: char| c.is_whitespace() || "\"'`".contains(c)).map(without_bare_login).collect()
+}
+
+fn ends_in_a_variable(login: &str) -> bool {
+    let name = login.rsplit(':').next().and_then(|secret| secret.strip_prefix("${")?.strip_suffix('}'));
+    name.is_some_and(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
+}
+
+/// For `USER:PASSWORD@HOST/…`, but not `NAME:TAG@sha256:…`.
+fn without_bare_login(word: &str) -> String {
+    let reference = word.split("@sha256:").next().unwrap_or_default();
+    let login = reference.rsplit_once('@').map(|(login, _)| login).filter(|login| !login.contains("://"));
+    match login.filter(|login| login.split_once(':').is_some_and(|(user, _)| !user.contains('/'))) {
+        Some(login) => format!("***{}", &word[login.len()..]),
+        None => word.to_owned(),
+    }
 }
 
 /// The last `count` lines that are not blank, indented.
@@ -105,6 +121,9 @@ mod tests {
         assert_eq!(redact("a https://me:p@ss@host/x b"), "a https://***@host/x b");
         assert_eq!(redact("\"https://me:p/ss@host/x\""), "\"https://***@host/x\"");
         assert_eq!(redact("http://host:80/repo@sha256:1"), "http://host:80/repo@sha256:1");
+        assert_eq!(redact("value 'me:p@s/s@host:1/a@sha256:1'"), "value '***@host:1/a@sha256:1'");
+        let harmless = "python:3@sha256:1 git@host:a/b https://me:${TOKEN}@host";
+        assert_eq!(redact(harmless), harmless);
     }
 
     #[test]

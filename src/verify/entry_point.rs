@@ -48,6 +48,10 @@ impl EntryPoint {
         Ok(Finding::not_run(reason.trim_end()))
     }
 
+    pub fn is_adopted(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     /// The output of `command` alone. It fails if the entry point never started it.
     pub fn run(&self, command: &[String], run: impl FnOnce(&[String]) -> Result<Output>) -> Result<Output> {
         if self.0.is_empty() {

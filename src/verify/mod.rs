@@ -5,6 +5,7 @@ mod fleet;
 mod libraries;
 mod on_gpu;
 mod packages;
+mod programs;
 mod recipes;
 pub mod render;
 mod report;
@@ -189,6 +190,16 @@ impl Verifier<'_> {
             checks.add("Python requirements", || {
                 Ok(inventory.as_ref().map_or_else(unknown, |found| packages::requirements(plan, found)))
             })?;
+        }
+        if let Some(plan) = self.lock.and_then(|lock| lock.pip.as_ref()).filter(|plan| !plan.packages.is_empty()) {
+            checks.add("python3", || self.python_on_path(plan))?;
+        }
+        if let Some(image) = self.image {
+            let [entry_point, cmd]: [Vec<String>; 2] = ["Entrypoint", "Cmd"].map(|key| image.setting(key));
+            if !entry_point.is_empty() || !cmd.is_empty() {
+                checks.add("command", || self.command(&entry_point, &cmd))?;
+            }
+            checks.add("scripts on PATH", || self.scripts(image))?;
         }
         checks.add("shared libraries", || self.libraries(inventory.as_ref()))?;
         checks.add("driver libraries", || self.driver_libraries())?;

@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 use indicatif::HumanBytes;
 use serde::Serialize;
 
-use super::{images, locks, verify};
+use super::{locks, verify};
 use crate::accounts::Replacement;
 use crate::build::{build, under_other_conditions};
 use crate::docker::Engine;
-use crate::image::{self, FileForm, Image};
+use crate::image::{self, FileForm, Image, names};
 use crate::inspect::differing_files;
 use crate::lockfile::Lock;
 use crate::machine::Machine;
@@ -72,12 +72,14 @@ impl Request<'_> {
             }
             tracing::info!("A second build gave the same digest");
         }
-        images::remember(machine, &name, &digest)?;
+        // Also if its checks fail, so that `run` and `verify` can look into that.
+        names::set_latest(store, &digest)?;
         let (layers, size) = (image.layers.len(), image.layers.iter().map(|layer| layer.blob.size).sum());
         tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));
         let subject = Subject { name: &name, digest, image: &image };
         let report = self.verify.then(|| verify::before_publishing(machine, subject)).transpose()?;
         if report.as_ref().is_none_or(|report| report.ok) {
+            names::give(store, &name, &folder, digest)?;
             if let Some(destination) = self.output {
                 image::export(store, &digest, &name, destination)?;
                 tracing::info!("Wrote {destination}");

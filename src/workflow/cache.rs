@@ -1,13 +1,33 @@
-//! What pruning the store keeps.
+//! Checking the store, and what pruning it keeps.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
-use crate::image::blobs_of;
+use crate::image::{blobs_of, names::NAMING};
 use crate::machine::Machine;
-use crate::store::{PARTS, Store};
+use crate::store::{Digest, PARTS, Store, folders};
+use crate::util::parallel;
+
+/// Removes all that is damaged. Returns the blobs, and the other paths.
+pub fn check(machine: &Machine) -> Result<(Vec<Digest>, Vec<PathBuf>)> {
+    let (store, sandbox) = (machine.store, &machine.sandbox);
+    let mut all = [store.own("unpacked"), store.own("tools")].concat();
+    // Any other is not used as it is.
+    all.retain(|(name, path)| folders::has_sums(path) && (name.starts_with("files-") || sandbox.has_ids_of(name)));
+    let folders = parallel::map(machine.workers, &all, |(name, path)| {
+        let _turn = folders::lock(path)?;
+        let is_whole = if name.starts_with("files-") {
+            store.keep_if_whole(path, true)?
+        } else {
+            sandbox.keep_if_whole(path, true)?
+        };
+        Ok((!is_whole).then(|| path.clone()))
+    })?;
+    Ok((store.check_blobs(machine.workers)?, folders.into_iter().flatten().chain(store.check_memos()?).collect()))
+}
 
 /// Removes what is older than `keep_days`, or with `None` everything. Returns how many bytes that was.
 pub fn prune(machine: &Machine, keep_days: Option<u16>) -> Result<u64> {
@@ -22,20 +42,20 @@ pub fn prune(machine: &Machine, keep_days: Option<u16>) -> Result<u64> {
 
 /// The kinds of memo, and the blobs' hashes, that could take hours to make again.
 fn costly_to_remake(store: &Store) -> BTreeSet<String> {
-    let named = |kinds: [&str; 2]| {
+    let named = |kinds: &[&str]| {
         kinds
             .iter()
             .flat_map(|kind| store.recall_all(kind))
             .flat_map(|value| store.named_in(&value))
             .collect::<Vec<_>>()
     };
-    let manifests = named(["name", "last"]);
+    let manifests = named(&NAMING);
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
-    let blobs = [of_images, manifests, named(["step", "backend"])].concat();
+    let blobs = [of_images, manifests, named(&["step", "backend"])].concat();
     blobs
         .iter()
         .map(|blob| blob.digest.hex())
-        .chain(["name", "last", "image", "seen", "step", "backend"].map(str::to_owned))
+        .chain(NAMING.into_iter().chain(["image", "seen", "step", "backend"]).map(str::to_owned))
         .collect()
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
+use crate::format::Format;
 use crate::image::Platform;
 use crate::lockfile::{self, Lock, place};
 use crate::machine::Machine;
@@ -20,24 +21,34 @@ pub struct Project {
 
 impl Project {
     pub fn open(manifest: &Path, path: PathBuf) -> Result<Self> {
-        let manifest = Manifest::read(manifest)?;
-        Ok(Self { manifest, lock: path.exists().then(|| Lock::read(&path)).transpose()?, path })
+        let lock = path.exists().then(|| Lock::read(&path)).transpose()?;
+        Ok(Self {
+            manifest: Manifest::read(manifest, lock.as_ref().map(Lock::format).unwrap_or_default())?,
+            lock,
+            path,
+        })
     }
 
     pub fn fresh_lock(&self) -> Result<Lock, Problem> {
-        let is_fresh =
-            |lock: &Lock| lock.manifest.as_ref().is_some_and(|stamp| stamp.fingerprint == self.manifest.fingerprint);
-        self.lock.clone().filter(is_fresh).ok_or_else(|| {
+        self.lock.clone().filter(|lock| lock.is_fresh_for(&self.manifest)).ok_or_else(|| {
             let (lock, manifest) = (self.path.display(), self.manifest.path.display());
             let state = if self.lock.is_some() { "is stale: it does not match" } else { "does not exist for" };
             Problem::usage(format!("{lock} {state} {manifest}")).hint(format!("run `mlimg lock {manifest}`"))
         })
     }
 
-    /// Locks, and writes the result if it is new.
+    /// Locks, and writes the result if it is new. A lock keeps its format until that is upgraded, or it comes to
+    /// hold what its version cannot.
     pub fn update(&self, machine: &Machine, upgrade: Upgrade, platform: Option<Platform>) -> Result<Lock> {
         let (folder, previous) = (&files::folder_of(&self.path), self.lock.as_ref());
-        let lock = Locker { machine, manifest: &self.manifest, folder, previous, upgrade, platform }.lock()?;
+        let lock = |manifest: &Manifest| {
+            Locker { machine, manifest, folder, previous, upgrade: upgrade.clone(), platform }.lock()
+        };
+        let may_stay = self.manifest.format == Format::NEWEST || !upgrade.frees("format");
+        let lock = match may_stay.then(|| lock(&self.manifest)).transpose()? {
+            Some(lock) if lock.fits_its_version()? => lock,
+            _ => lock(&Manifest::read(&self.manifest.path, Format::NEWEST)?)?,
+        };
         if previous != Some(&lock) {
             lock.write(&self.path)?;
             tracing::info!("Wrote {}", self.path.display());
@@ -62,7 +73,7 @@ pub fn find(machine: &Machine, named: &Path, locked: bool) -> Result<(Lock, Path
         else {
             return Ok((lock, folder));
         };
-        let manifest = Manifest::read(&files::relative_to(Path::new("."), &manifest)?)?;
+        let manifest = Manifest::read(&files::relative_to(Path::new("."), &manifest)?, lock.format())?;
         return Ok((Project { manifest, path, lock: Some(lock) }.fresh_lock()?, folder));
     }
     let project = Project::open(named, place::of_manifest(named, None))?;

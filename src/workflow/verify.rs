@@ -127,7 +127,8 @@ fn on_cluster(machine: &mut Machine, request: &Request, named: Option<&str>, clu
     let repository = format!("{}/{}", reference.registry(), reference.repository());
     // Only the layer with the lock comes to this machine.
     machine.is_lazy = true;
-    let (digest, image) = machine.locate(&Location::Name(reference.whole(), reference), platform)?;
+    let (digest, image) =
+        machine.locate(&Location::Name(reference.whole(), reference), platform, std::path::Path::new("."))?;
     request.on_cluster(machine, Subject { name: &repository, digest, image: &image }, cluster, &nodes)
 }
 

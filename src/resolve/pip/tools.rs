@@ -95,7 +95,7 @@ impl Context<'_> {
             Listing::Project(place) => Sdist::of_project(machine.store, self.assembly.sources, place)?,
             _ => Sdist::of_archive(machine.store, &offer.parsed.name, &digest, &offer.file_name)?,
         };
-        Ok((sdist, digest))
+        Ok((sdist.validated()?, digest))
     }
 
     fn builder<'w>(&'w self, recipes: &'w [Recipe]) -> SourceBuilder<'w> {

@@ -1,0 +1,70 @@
+//! Noticing damaged blobs and memos, and starting again without them.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::memo::Memo;
+use super::{Digest, Store};
+use crate::util::{held, parallel, progress::Task, text};
+
+/// What this process knows of blobs.
+#[derive(Default)]
+pub(super) struct Seen {
+    pub whole: BTreeSet<Digest>,
+    /// Read in part, and never hashed.
+    pub unchecked: BTreeSet<Digest>,
+    removed: BTreeSet<Digest>,
+}
+
+impl Store {
+    /// A damaged blob is removed.
+    pub(super) fn is_whole(&self, digest: &Digest) -> Result<bool> {
+        if held(&self.seen).whole.contains(digest) {
+            return Ok(true);
+        }
+        let is_whole = Digest::of_file(&self.path(digest))? == *digest;
+        let mut seen = held(&self.seen);
+        if is_whole {
+            seen.whole.insert(*digest);
+        } else if seen.removed.insert(*digest) {
+            fs_err::remove_file(self.path(digest))?;
+        }
+        Ok(is_whole)
+    }
+
+    /// Runs `attempt` again for as long as it fails and more of the blobs that it read turn out to be damaged.
+    pub fn retry_if_damaged<T>(&self, workers: usize, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        loop {
+            let before = held(&self.seen).removed.clone();
+            let result = attempt();
+            if result.is_ok() {
+                return result;
+            }
+            let unchecked = Vec::from_iter(std::mem::take(&mut held(&self.seen).unchecked));
+            parallel::map(workers, &unchecked, |digest| Ok(self.is_whole(digest).is_ok()))?;
+            let damaged: Vec<_> = held(&self.seen).removed.difference(&before).copied().collect();
+            if damaged.is_empty() {
+                return result;
+            }
+            tracing::warn!("starting again, as the store had damaged copies of {}", text::some_of(&damaged, 2));
+        }
+    }
+
+    /// Removes the damaged blobs, and returns them.
+    pub fn check_blobs(&self, workers: usize) -> Result<Vec<Digest>> {
+        let blobs: Vec<_> = self.own("blobs").iter().filter_map(|(name, _)| self.find(&name.parse().ok()?)).collect();
+        let task = Task::start("Checking the store", Some(blobs.iter().map(|blob| blob.size).sum()));
+        parallel::map(workers, &blobs, |blob| self.is_whole(&blob.digest).map(|_| task.advance(blob.size)))?;
+        Ok(held(&self.seen).removed.iter().copied().collect())
+    }
+
+    /// Removes the damaged memos, and returns them.
+    pub fn check_memos(&self) -> Result<Vec<PathBuf>> {
+        let paths = self.own("memo").into_iter().map(|(_, path)| path);
+        let damaged: Vec<_> = paths.filter(|path| matches!(Memo::read(path), Some(Memo::Damaged))).collect();
+        damaged.iter().try_for_each(fs_err::remove_file)?;
+        Ok(damaged)
+    }
+}
