@@ -102,7 +102,10 @@ fn copies_and_sources() {
     project.write("app.toml", format!("base.image = 'oci:{}'\n{rest}", base.folder.display()));
     // What a pattern leaves out is hashed when locking, so that too is done in format 1.
     project.write("app.lock", format!("version = 1\nformat = 1\nimage = {{ name = 'app', platform = 'linux/amd64' }}\nbase = {{ layers = 0, digest = '{}' }}", "0".repeat(64)));
-    assert_eq!(project.mlimg("build app.toml").ok(), "sha256:27dd3ce1fe9b0ce0e3b5fb225ebd83c03c90c22cc44efe132e332888aef3146e");
+    assert_eq!(
+        project.mlimg("build app.toml").ok(),
+        "sha256:27dd3ce1fe9b0ce0e3b5fb225ebd83c03c90c22cc44efe132e332888aef3146e"
+    );
 }
 
 /// The base follows this machine's release, so only the layers between it and the last one are compared.

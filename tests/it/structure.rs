@@ -12,7 +12,7 @@ fn sources() -> BTreeMap<PathBuf, String> {
     let paths = walkdir::WalkDir::new(root().join("src")).into_iter().map(|entry| entry.unwrap().into_path());
     let is_code = |path: &PathBuf| {
         path.extension().is_some_and(|end| end == "rs")
-            && !["tests.rs", "documents.rs", "fuzz.rs", "fuzz", "lib.rs", "main.rs"]
+            && !["tests.rs", "freshness_tests.rs", "documents.rs", "fuzz.rs", "fuzz", "lib.rs", "main.rs"]
                 .iter()
                 .any(|name| path.iter().any(|part| part == *name))
     };

@@ -31,6 +31,10 @@ impl Files {
         header
     }
 
+    pub fn of(tar: tar::Builder<Vec<u8>>) -> Self {
+        Self(tar)
+    }
+
     pub fn file(mut self, path: &str, content: impl AsRef<[u8]>) -> Self {
         let content = content.as_ref();
         self.0.append_data(&mut Self::header(EntryType::Regular, 0o644, 0, content.len()), path, content).unwrap();
