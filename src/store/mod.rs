@@ -56,6 +56,9 @@ impl Store {
         let all = File::open(root.join("tmp"))?;
         all.lock_shared()?;
         let scratch = TempDir::with_prefix_in(ownership::SCRATCH, root.join("tmp"))?;
+        // All is made in here, and would inherit these. A step's `cp -a` would then bring them into the image.
+        rustix::fs::removexattr(scratch.path(), "system.posix_acl_default").ok();
+        fs_err::set_permissions(scratch.path(), Permissions::from_mode(0o755))?;
         let lock = File::open(scratch.path())?;
         lock.lock()?;
         Ok(Self { root, scratch, _scratch_lock: lock, in_use, seen: Mutex::default(), remote: Default::default() })

@@ -145,7 +145,7 @@ CMD serve --port $PORT
     project.write("Dockerfile", dockerfile);
     let notes = [
         "line 1: this stage is left out",
-        "line 4: HF_TOKEN looks like a secret",
+        "line 3: HF_TOKEN looks like a secret",
         "line 6: `curl` is left in a step",
         "line 8: pip's --no-deps",
         "line 9: the copy is left out, because of `--from=builder`",

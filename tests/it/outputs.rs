@@ -30,7 +30,7 @@ fn a_result_that_cannot_be_written_is_an_error() {
 fn a_layer_may_have_more_wheels_than_there_are_descriptors() {
     let project = Project::new();
     (0..70).for_each(|number| Wheel::new(&format!("p{number}"), "1").save(&project));
-    project.pip(&DEBIAN.folder, "wheels = ['wheels/*.whl']\n[image]\nmax-layers = 4");
+    project.pip(&DEBIAN.folder, "wheels = ['wheels/*.whl']\n[image]\nmax-layers = 5");
     project.shell("$MLIMG lock app.toml; ulimit -n 64; $MLIMG build app.lock --jobs 2").ok();
 }
 

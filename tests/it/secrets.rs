@@ -93,7 +93,7 @@ fn a_login_goes_to_no_plain_realm_of_a_secure_registry() {
         -addext basicConstraints=CA:FALSE -keyout key.pem -out cert.pem 2>/dev/null
 echo "certificates = ['$PWD/cert.pem']" >settings.toml
 python3 - <<'END'
-import http.server, json, os, ssl, subprocess, sys, threading
+import http.server, json, os, socket, ssl, subprocess, sys, threading
 class Registry(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(401)
@@ -103,7 +103,14 @@ class Registry(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 server, context = http.server.HTTPServer(("127.0.0.1", 0), Registry), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain("cert.pem", "key.pem")
-server.socket = context.wrap_socket(server.socket, server_side=True)
+def accept():
+    client, address = server.socket.accept()
+    if client.recv(1, socket.MSG_PEEK) == b"G":
+        client.recv(9999)
+        client.sendall(b"HTTP/1.0 400 This is a TLS server\r\nContent-Length: 0\r\n\r\n")
+        raise OSError
+    return context.wrap_socket(client, server_side=True), address
+server.get_request = accept
 threading.Thread(target=server.serve_forever, daemon=True).start()
 host = f"127.0.0.1:{server.server_port}"
 open("docker/config.json", "w").write(json.dumps({"auths": {host: {"auth": "bWU6cHc="}}}))

@@ -21,7 +21,7 @@ fn checks_run_offline_and_those_that_did_not_run_are_no_passes() {
     let report: serde_json::Value = serde_json::from_str(&project.mlimg("verify --json").exits(1).stdout).unwrap();
     let statuses: Vec<_> =
         report["checks"].as_array().unwrap().iter().map(|check| check["status"].as_str().unwrap()).collect();
-    assert_eq!(statuses, ["passed", "passed", "passed", "passed", "failed", "not-run", "not-run"]);
+    assert_eq!(statuses, ["passed", "passed", "passed", "passed", "passed", "passed", "failed", "not-run", "not-run"]);
 }
 
 #[test]

@@ -152,9 +152,9 @@ impl Project {
     /// Puts uv into `folder`, where a user who cannot install it finds it beside mlimg.
     pub fn share_uv(&self, folder: &str) {
         static UV: LazyLock<PathBuf> = LazyLock::new(|| {
-            let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("uv");
+            let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("uv-0.13.15");
             if !folder.exists() {
-                Outcome::of(Command::new("python3").args(["-m", "pip", "install", "uv", "--target"]).arg(&folder)).ok();
+                Outcome::of(Command::new("python3").args(["-m", "pip", "install", "uv==0.13.15", "--target"]).arg(&folder)).ok();
             }
             folder.join("bin/uv")
         });
