@@ -34,6 +34,8 @@ pub struct Format {
     pub has_gitignore_patterns: bool,
     /// Whether a file named as a layer's deletions are, or a broken `.gitmodules`, is an error.
     pub refuses_ambiguity: bool,
+    /// Whether a submodule with `update = none` stays empty, as in a clone.
+    pub skips_optional_submodules: bool,
     pub apt_script: &'static str,
     pub step_script: &'static str,
     pub backend_script: &'static str,
@@ -50,6 +52,7 @@ impl Format {
         not_captured: &[NEVER_CAPTURED, &["root/.cache/*"]],
         has_gitignore_patterns: false,
         refuses_ambiguity: false,
+        skips_optional_submodules: false,
         apt_script: include_str!("apt/install.sh"),
         step_script: include_str!("assemble/script.sh"),
         backend_script: include_str!("python/backend.py"),
@@ -61,6 +64,7 @@ impl Format {
         not_captured: &[NEVER_CAPTURED, PACKAGE_CACHES, MADE_PER_MACHINE],
         has_gitignore_patterns: true,
         refuses_ambiguity: true,
+        skips_optional_submodules: true,
         apt_script: concat!(include_str!("apt/install.sh"), include_str!("apt/even_out.sh")),
         ..Self::FIRST
     };

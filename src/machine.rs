@@ -58,7 +58,8 @@ impl<'a> Machine<'a> {
             };
             if let Some(digest) = built {
                 // A registry's image of the same name is another one.
-                let lost = Problem::usage("the store does not have it, or not all of it").hint("build it first");
+                let lost = Problem::usage("the store does not have it, or not all of it")
+                    .hint("run `mlimg build` for its lock; `mlimg images` lists what is built");
                 return Ok((digest, self.built(&digest).ok_or(lost)?));
             }
             let origin = self.origin(location)?;
@@ -102,7 +103,10 @@ impl<'a> Machine<'a> {
             Location::Name(_, reference) => {
                 Box::new(Repository::new(self.store, &self.http, &self.settings.registries, reference, self.is_lazy))
             }
-            Location::Digest(_) => anyhow::bail!(Problem::usage("the store does not have it").hint("build it first")),
+            Location::Digest(_) => anyhow::bail!(
+                Problem::usage("the store does not have it")
+                    .hint("run `mlimg build` for its lock; `mlimg images` lists what is built")
+            ),
         })
     }
 }

@@ -29,6 +29,9 @@ use crate::util::{Problem, parallel, progress::Task, text};
 /// /usr, which would bring in Perl.
 const ALSO_NEEDED: &[&str] = &["apt", "mawk", "usr-is-merged"];
 
+const MOVED: &str = "check the suite's name. An ended release moves to Ubuntu's old-releases or Debian's archive, and Ubuntu \
+    for Arm may be on its ports archive: give that as `mirror` in [base], or under [archives] in mlimg's settings";
+
 /// The first source is the release's own suite.
 pub fn solve_bootstrap(
     machine: &Machine,
@@ -38,8 +41,10 @@ pub fn solve_bootstrap(
 ) -> Result<Plan> {
     machine.sandbox.require_many_ids("bootstrapping a base")?;
     let main = sources.first().context("there is no archive to bootstrap from")?;
-    let index =
-        read_index(machine, main, platform).with_context(|| format!("cannot read {} at {}", main.suite, main.url))?;
+    let index = read_index(machine, main, platform).map_err(|error| {
+        let problem = Problem::of(&error.context(format!("cannot read {} at {}", main.suite, main.url)));
+        Problem { hint: problem.hint.clone().or(Some(MOVED.into())), ..problem }
+    })?;
     let is_root = |name: &&String| ALSO_NEEDED.contains(&name.as_str()) || index[*name].get("Essential") == Some("yes");
     let roots: Vec<_> = index.keys().filter(is_root).map(String::as_str).collect();
     let debs = closure(&index, &roots).into_iter().map(|name| {

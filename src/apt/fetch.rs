@@ -5,10 +5,13 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use reqwest::blocking::Response;
+use reqwest::header::HeaderMap;
 
 use super::plan::{Archive, Deb, Plan, Role};
 use super::sources::SourceFiles;
-use crate::http::Download;
+use crate::http::{Download, Http, successful};
 use crate::layer::{Layer, Tree};
 use crate::machine::Machine;
 use crate::sandbox::Job;
@@ -18,7 +21,7 @@ use crate::util::{Problem, WebUrl, parallel};
 /// Brings the plan's packages into the store. `layers` and `tree` are the base's.
 pub fn fetch(machine: &Machine, plan: &Plan, layers: &[Layer], tree: &Tree) -> Result<()> {
     let missing: Vec<_> = plan.packages.iter().filter(|deb| !machine.store.has(&deb.blob())).collect();
-    let files = [SourceFiles::of_image(machine.store, tree)?, SourceFiles::of_host()];
+    let files = [SourceFiles::of_image(machine, tree)?, SourceFiles::of_host(&machine.http)];
     let finder = Finder { machine, layers, files, base_config: OnceLock::new() };
     parallel::map(PARALLEL_TRANSFERS, &missing, |deb| {
         finder.fetch(deb, plan.snapshot.as_deref()).with_context(|| format!("cannot get {} {}", deb.name, deb.version))
@@ -27,9 +30,19 @@ pub fn fetch(machine: &Machine, plan: &Plan, layers: &[Layer], tree: &Tree) -> R
 }
 
 pub fn download(machine: &Machine, deb: &Deb, archive: &WebUrl) -> Result<()> {
-    let label = format!("{} {}", deb.name, deb.version);
+    download_by(Http::get, machine, deb, archive)
+}
+
+/// As apt escapes a file's name. S3 takes a bare plus for a space.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'+').add(b'~').add(b' ').add(b'%').add(b'#').add(b'?');
+
+type Get = fn(&Http, &WebUrl, &HeaderMap) -> Result<Response>;
+
+fn download_by(get: Get, machine: &Machine, deb: &Deb, archive: &WebUrl) -> Result<()> {
+    let (label, url) =
+        (format!("{} {}", deb.name, deb.version), archive.below(&utf8_percent_encode(&deb.file, ESCAPED).to_string())?);
     let download = Download { label: &label, digest: Some(deb.sha256), size: Some(deb.size) };
-    download.get(&machine.http, machine.store, &archive.below(&deb.file)?).map(drop)
+    download.run(machine.store, |headers| successful(get(&machine.http, &url, headers)?, &url)).map(drop)
 }
 
 /// What `apt-config dump` prints on this machine; nothing if it has no apt.
@@ -55,42 +68,75 @@ struct Finder<'a> {
 impl Finder<'_> {
     fn fetch(&self, deb: &Deb, snapshot: Option<&str>) -> Result<()> {
         self.machine.http.require_network()?;
-        let role = match &deb.from {
-            Archive::Url(url) => return download(self.machine, deb, url),
-            Archive::Role(role) => *role,
-        };
         let mut failures = Vec::new();
-        let mut attempt = |url: &WebUrl| {
-            download(self.machine, deb, url).map_err(|error| failures.push(format!("{error:#}"))).is_ok()
+        let mut attempt = |get: Get, url: &WebUrl| {
+            download_by(get, self.machine, deb, url).map_err(|error| failures.push(format!("{error:#}"))).is_ok()
         };
-        if self.archives(role).iter().any(&mut attempt) {
+        let (places, name, setting) = match &deb.from {
+            Archive::Url(url) => (vec![url.clone()], url.to_string(), "a copy of it under [mirrors]".to_owned()),
+            Archive::Role(role) => {
+                (self.archives(*role), role.to_string(), format!("`{role}` under [archives] or [snapshots]"))
+            }
+        };
+        if places.iter().any(|url| attempt(Http::get, url)) {
             return Ok(());
         }
         // Archives drop a version once it is superseded.
-        match snapshot.and_then(|time| self.snapshot(role, time)) {
-            Some(url) if attempt(&url) => return Ok(()),
+        let snapshot = snapshot.and_then(|time| match &deb.from {
+            Archive::Url(url) => self.snapshot_of_host(url, time),
+            Archive::Role(role) => self.snapshot(*role, time),
+        });
+        match snapshot {
+            Some(url) if attempt(Http::get_patiently, &url) => return Ok(()),
             Some(_) => {}
             None => failures.push("no snapshot service is known for it".into()),
         }
-        bail!(Problem::failed(format!("the {role} archive does not have it:\n    {}", failures.join("\n    "))).hint(
-            format!(
-                "run `mlimg lock MANIFEST --upgrade {}`, or set `{role}` under [archives] or [snapshots] in mlimg's settings",
-                deb.name
+        bail!(
+            Problem::failed(format!("the {name} archive does not have it:\n    {}", failures.join("\n    "))).hint(
+                format!("run `mlimg lock MANIFEST --upgrade {}`, or set {setting} in mlimg's settings", deb.name)
             )
-        ))
+        )
     }
 
     fn archives(&self, role: Role) -> Vec<WebUrl> {
         if let Some(url) = self.machine.settings.archives.get(&role.to_string()) {
             return vec![url.clone()];
         }
-        let mut urls = Vec::new();
-        for source in self.files.iter().flat_map(SourceFiles::sources) {
-            if source.role == Some(role) && !urls.contains(&source.url) {
-                urls.push(source.url);
+        let sources: Vec<_> = self.files.iter().flat_map(SourceFiles::sources).collect();
+        let with_role = |role: Option<Role>| {
+            let stated = role.and_then(|role| self.machine.settings.archives.get(&role.to_string()));
+            stated.into_iter().chain(sources.iter().filter(move |source| source.role == role).map(|source| &source.url))
+        };
+        let mut urls: Vec<WebUrl> = Vec::new();
+        // Last those whose address tells nothing, which `lock` may have known by their release file.
+        for url in role.or_else().into_iter().map(Some).chain([None]).flat_map(with_role) {
+            if !urls.contains(url) {
+                urls.push(url.clone());
             }
         }
         urls
+    }
+
+    /// From this machine's apt, or else the base's.
+    fn setting(&self, keys: &[String]) -> Option<&str> {
+        let base_config = || {
+            let dump = || self.machine.sandbox.output(self.layers, &Job::new(["apt-config", "dump"]))?.text();
+            self.base_config.get_or_init(|| dump().unwrap_or_default()).as_str()
+        };
+        let find = |dump| keys.iter().find_map(|key| config_value(dump, key));
+        find(host_config()).or_else(|| find(base_config()))
+    }
+
+    /// apt knows the service of a PPA by its host, or by a domain of that.
+    fn snapshot_of_host(&self, archive: &WebUrl, time: &str) -> Option<WebUrl> {
+        let host = archive.url().host_str()?;
+        let names = [host].into_iter().chain(host.match_indices('.').map(|(dot, _)| &host[dot..]));
+        let template =
+            self.setting(&Vec::from_iter(names.map(|name| format!("Acquire::Snapshots::URI::Host::{name}"))))?;
+        WebUrl::foreign(
+            &template.replace("@PATH@", archive.url().path().trim_matches('/')).replace("@SNAPSHOTID@", time),
+        )
+        .ok()
     }
 
     fn snapshot(&self, role: Role, time: &str) -> Option<WebUrl> {
@@ -102,11 +148,7 @@ impl Finder<'_> {
             Role::DebianSecurity => "Acquire::Snapshots::URI::Override::Label::Debian-Security",
             Role::Ubuntu | Role::UbuntuPorts => "Acquire::Snapshots::URI::Origin::Ubuntu",
         };
-        let base_config = || {
-            let dump = || self.machine.sandbox.output(self.layers, &Job::new(["apt-config", "dump"]))?.text();
-            self.base_config.get_or_init(|| dump().unwrap_or_default()).as_str()
-        };
-        if let Some(template) = config_value(host_config(), key).or_else(|| config_value(base_config(), key)) {
+        if let Some(template) = self.setting(&[key.into()]) {
             return WebUrl::foreign(&template.replace("@SNAPSHOTID@", time)).ok();
         }
         // Before apt knew of snapshots, Debian's images named theirs in a comment in the sources.

@@ -123,6 +123,17 @@ pub enum Role {
     UbuntuPorts,
 }
 
+impl Role {
+    /// Itself, and then any other that may have its packages. Which of Ubuntu's two has Arm differs by release.
+    pub(super) fn or_else(self) -> Vec<Self> {
+        match self {
+            Self::Ubuntu => vec![self, Self::UbuntuPorts],
+            Self::UbuntuPorts => vec![self, Self::Ubuntu],
+            _ => vec![self],
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 #[display(rename_all = "lowercase")]
 pub enum Action {

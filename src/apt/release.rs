@@ -7,14 +7,15 @@ use super::sources::{Source, SourceFiles, Trust};
 use crate::image::Platform;
 use crate::layer::Tree;
 use crate::machine::Machine;
-use crate::util::{Problem, WebUrl};
+use crate::store::PARALLEL_TRANSFERS;
+use crate::util::{Problem, WebUrl, parallel};
 
 const DEBIAN_SUITES: &[&str] =
     &["bullseye", "bookworm", "trixie", "forky", "duke", "sid", "oldstable", "stable", "testing", "unstable"];
 
 /// The base's sources. One that has none, such as a bootstrapped one, gets those of its release.
 pub fn base_sources(machine: &Machine, tree: &Tree, platform: Platform) -> Result<Vec<Source>> {
-    let mut sources = SourceFiles::of_image(machine.store, tree)?.sources();
+    let mut sources = SourceFiles::of_image(machine, tree)?.sources();
     if sources.is_empty()
         && let Some(suite) = tree.read_text(machine.store, "etc/os-release")?.as_deref().and_then(codename)
     {
@@ -25,7 +26,25 @@ pub fn base_sources(machine: &Machine, tree: &Tree, platform: Platform) -> Resul
             source.url = url.clone();
         }
     }
-    Ok(sources)
+    parallel::map(PARALLEL_TRANSFERS, &sources, |source| Ok(by_origin(machine, source)))
+}
+
+/// With the role that its release file claims, where that names an origin. apt checks the file's signature before
+/// any package is taken, and the lock has each package's hash.
+fn by_origin(machine: &Machine, source: &Source) -> Source {
+    let url =
+        source.url.below(&format!("dists/{}/InRelease", source.suite)).ok().filter(|_| !source.suite.ends_with('/'));
+    let release = url.and_then(|url| machine.http.bytes(&url).ok()).unwrap_or_default();
+    let release = String::from_utf8_lossy(&release);
+    let field = |name| release.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let role = match field("Origin:") {
+        None => source.role,
+        Some("Debian") if field("Label:") == Some("Debian-Security") => Some(Role::DebianSecurity),
+        Some("Debian" | "Debian Backports") => Some(Role::Debian),
+        Some("Ubuntu") => source.role.filter(|role| *role == Role::UbuntuPorts).or(Some(Role::Ubuntu)),
+        Some(_) => None,
+    };
+    Source { role, ..source.clone() }
 }
 
 fn codename(os_release: &str) -> Option<String> {
@@ -65,10 +84,17 @@ impl Release {
         if let Some(mirror) = &self.mirror {
             return Ok(vec![Source::new(mirror.clone(), suite, components, trust)]);
         }
-        let host = SourceFiles::of_host().sources();
-        let source = |role: Role, suite: &str| {
+        let mut host = SourceFiles::of_host(&machine.http).sources();
+        // A company's mirror may be at an address that tells nothing.
+        if host.iter().all(|source| source.role.is_none()) && machine.settings.archives.is_empty() {
+            host = host.iter().map(|source| by_origin(machine, source)).collect();
+        }
+        let address = |role: Role| {
             let on_host = || host.iter().find(|source| source.role == Some(role)).map(|source| &source.url);
-            let url = machine.settings.archives.get(&role.to_string()).or_else(on_host)?;
+            machine.settings.archives.get(&role.to_string()).or_else(on_host)
+        };
+        let source = |role: Role, suite: &str| {
+            let url = role.or_else().into_iter().find_map(address)?;
             Some(Source { role: Some(role), ..Source::new(url.clone(), suite, components, trust.clone()) })
         };
         let Some(main) = source(role, suite) else {

@@ -36,7 +36,7 @@ pub fn solve(machine: &Machine, layers: &[Layer], request: &Request) -> Result<P
     let mut urls: Vec<_> = request.sources.iter().map(|source| &source.url).collect();
     urls.sort();
     urls.dedup();
-    let (answer, server) = ask_apt(machine, layers, request, &urls)?;
+    let (answer, addresses) = ask_apt(machine, layers, request, &urls)?;
     let mut plan = Plan::default();
     let mut replaced = BTreeMap::new();
     for line in answer.lines() {
@@ -60,8 +60,11 @@ pub fn solve(machine: &Machine, layers: &[Layer], request: &Request) -> Result<P
 
     let mut chosen = Vec::new();
     for line in answer.lines().filter(|line| line.starts_with('\'')) {
-        let (deb, url) = parse_download(line, &server, &urls, request).with_context(|| {
-            format!("apt offers a file with no SHA-256, or from an unknown source: {}", line.replace(&server, ""))
+        let (deb, url) = parse_download(line, &addresses, &urls, request).with_context(|| {
+            format!(
+                "apt offers a file with no SHA-256, or from an unknown source: {}",
+                line.split(' ').nth(1).unwrap_or(line)
+            )
         })?;
         chosen.push((Deb { replaces: replaced.remove(&deb.name), ..deb }, url));
     }
@@ -75,8 +78,8 @@ pub fn solve(machine: &Machine, layers: &[Layer], request: &Request) -> Result<P
     Ok(plan)
 }
 
-/// Returns apt's output, and the address under which it saw `urls`, each below its position.
-fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebUrl]) -> Result<(String, String)> {
+/// Returns apt's output, and the address under which it saw each of `urls`.
+fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebUrl]) -> Result<(String, Vec<String>)> {
     let _task = Task::start("Resolving apt packages", None);
     let relay = |path: &str| {
         let (position, rest) = path.split_once('/').context("apt asked for an unknown path")?;
@@ -85,11 +88,15 @@ fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebU
         let (status, length) = (response.status().as_u16(), response.content_length());
         Ok(Reply { status, length, content_type: "application/octet-stream", body: Box::new(response) })
     };
-    let ((output, server), relay_error) = loopback::serve(relay, |server| {
+    let ((output, addresses), relay_error) = loopback::serve(relay, |server| {
         let inputs = machine.store.temporary_folder()?;
-        write_inputs(inputs.path(), request, |url| {
-            format!("{server}/{}", urls.binary_search(&url).unwrap_or_default())
-        })?;
+        let (proxy, path) = server.rsplit_once('/').context("the relay has no path")?;
+        // With the relay as its proxy apt sees each source's own host, which the base's preferences may name.
+        let address = |url: &&WebUrl| {
+            let host = request.sources.iter().find(|source| source.url == **url).map_or("", |source| &source.host);
+            format!("http://{host}/{path}/{}", urls.binary_search(url).unwrap_or_default())
+        };
+        write_inputs(inputs.path(), request, proxy, |url| address(&url))?;
         let fixed = ["sh", "-c", include_str!("solve.sh"), INPUTS].map(str::to_owned).into_iter();
         let wishes =
             request.install.iter().map(Wanted::to_string).chain(request.remove.iter().map(|name| format!("{name}-")));
@@ -98,17 +105,17 @@ fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebU
             ..Job::new(fixed.chain(request.reinstall.then(|| "--reinstall".into())).chain(wishes))
                 .with_inputs(inputs.path(), false)
         };
-        Ok((machine.sandbox.output(layers, &job)?, server.to_owned()))
+        Ok((machine.sandbox.output(layers, &job)?, urls.iter().map(address).collect::<Vec<_>>()))
     })?;
     if output.succeeded() {
-        return Ok((output.text()?, server));
+        return Ok((output.text()?, addresses));
     }
     if let Some(error) = relay_error {
         return Err(error.context("cannot read an apt repository"));
     }
     let mut message = output.stderr;
-    for (position, url) in urls.iter().enumerate().rev() {
-        message = message.replace(&format!("{server}/{position}"), url.as_folder());
+    for (address, url) in addresses.iter().zip(urls).rev() {
+        message = message.replace(address, url.as_folder());
     }
     let is_chatter = |line: &&str| {
         ["Get:", "Ign:", "Hit:", "Reading ", "Building ", "Fetched "].iter().any(|start| line.starts_with(start))
@@ -116,11 +123,12 @@ fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebU
     let message = text::tail(&text::join(message.lines().filter(|line| !is_chatter(line)), "\n"), 25);
     bail!(
         Problem::failed(format!("apt cannot do what [apt] asks:\n{message}"))
-            .hint("check the names and versions, and each repository's address and key; `base-sources = false` leaves out the base's")
+            .hint("check the names and versions, and each repository's address and key; `base-sources = false` leaves out the base's. \
+                If the base's release has ended, set its archive's new place, such as old-releases, under [archives] in mlimg's settings")
     )
 }
 
-fn write_inputs(folder: &Path, request: &Request, address: impl Fn(&WebUrl) -> String) -> Result<()> {
+fn write_inputs(folder: &Path, request: &Request, proxy: &str, address: impl Fn(&WebUrl) -> String) -> Result<()> {
     let mut sources = String::new();
     for (position, source) in request.sources.iter().enumerate() {
         writeln!(sources, "Types: deb\nURIs: {}\nSuites: {}", address(&source.url), source.suite)?;
@@ -153,6 +161,7 @@ fn write_inputs(folder: &Path, request: &Request, address: impl Fn(&WebUrl) -> S
     let mut config = include_str!("solve.conf").to_owned();
     let architecture = request.platform.architecture();
     writeln!(config, "Dir::Etc::SourceParts \"{INPUTS}/sources\";\nAPT::Architecture \"{architecture}\";")?;
+    writeln!(config, "Acquire::http::Proxy \"{proxy}\";")?;
     // A machine whose mirror lags, or whose clock is off, says so in its own apt's settings.
     for key in ["Acquire::Check-Valid-Until", "Acquire::Check-Date"] {
         if let Some(value) = config_value(host_config(), key) {
@@ -163,10 +172,17 @@ fn write_inputs(folder: &Path, request: &Request, address: impl Fn(&WebUrl) -> S
 }
 
 /// Reads `'URL' NAME_VERSION_ARCHITECTURE.deb SIZE SHA256:HASH`.
-fn parse_download<'a>(line: &str, server: &str, urls: &[&'a WebUrl], request: &Request) -> Option<(Deb, &'a WebUrl)> {
+fn parse_download<'a>(
+    line: &str,
+    addresses: &[String],
+    urls: &[&'a WebUrl],
+    request: &Request,
+) -> Option<(Deb, &'a WebUrl)> {
     let [address, saved_as, size, hash] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
-    let (position, file) = address.trim_matches('\'').strip_prefix(server)?.strip_prefix('/')?.split_once('/')?;
-    let url = *urls.get(position.parse::<usize>().ok()?)?;
+    let below = |(source, url): (&String, &&'a WebUrl)| {
+        Some((address.trim_matches('\'').strip_prefix(source)?.strip_prefix('/')?, *url))
+    };
+    let (file, url) = addresses.iter().zip(urls).find_map(below)?;
     let [name, version, architecture] = saved_as.rsplit_once('.')?.0.split('_').collect::<Vec<_>>()[..] else {
         return None;
     };

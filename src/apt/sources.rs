@@ -7,8 +7,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use deb822_fast::Deb822;
 
 use super::plan::{Archive, Role};
+use crate::http::Http;
 use crate::layer::Tree;
-use crate::store::Store;
+use crate::machine::Machine;
 use crate::util::{WebUrl, files};
 
 #[derive(Debug, Clone)]
@@ -18,6 +19,8 @@ pub struct Source {
     pub components: Vec<String>,
     pub trust: Trust,
     pub(super) role: Option<Role>,
+    /// The one that the sources file names, by which a `Pin: origin` knows it.
+    pub(super) host: String,
 }
 
 #[derive(Debug, Clone)]
@@ -47,7 +50,14 @@ impl Trust {
 impl Source {
     pub fn new(url: WebUrl, suite: &str, components: &[impl ToString], trust: Trust) -> Self {
         let components = components.iter().map(ToString::to_string).collect();
-        Self { url, suite: suite.to_owned(), components, trust, role: None }
+        Self {
+            host: url.url().host_str().unwrap_or_default().to_owned(),
+            url,
+            suite: suite.to_owned(),
+            components,
+            trust,
+            role: None,
+        }
     }
 
     pub fn is_same_place(&self, other: &Self) -> bool {
@@ -59,7 +69,7 @@ impl Source {
         self.role.map_or_else(|| Archive::Url(self.url.clone()), Archive::Role)
     }
 
-    /// Tells the distribution's own archives, and mirrors of them, by their key or else their address.
+    /// A first guess at the distribution's own archives, and mirrors of them, by their key or else their address.
     fn with_role(self) -> Self {
         let address = self.url.as_folder();
         let is_of = |distribution: &str| match &self.trust {
@@ -86,15 +96,46 @@ impl Source {
 /// The text of a machine's or an image's sources files, by name.
 pub(super) struct SourceFiles(pub Vec<(PathBuf, String)>);
 
+/// The addresses in a mirror list, the best first. A line has an address, and may have a `priority:N`.
+fn mirrors_in(list: &str) -> Vec<WebUrl> {
+    let mirror = |line: &str| {
+        let priority = line.split_whitespace().find_map(|word| word.strip_prefix("priority:")?.parse().ok());
+        Some((priority.unwrap_or(u32::MAX), WebUrl::foreign(line.split_whitespace().next()?).ok()?))
+    };
+    let mut mirrors: Vec<_> = list.lines().filter_map(mirror).collect();
+    mirrors.sort_by_key(|(priority, _)| *priority);
+    mirrors.into_iter().map(|(_, url)| url).collect()
+}
+
 impl SourceFiles {
-    pub fn of_host() -> Self {
+    /// With each `mirror+file:` address replaced by the first of its list, which falls back on the others.
+    fn new(http: &Http, mut files: Vec<(PathBuf, String)>, read: impl Fn(&str) -> Option<String>) -> Self {
+        let first_of = |word: &str| {
+            let path = word.strip_prefix("mirror+file:")?.trim_end();
+            let mirrors = mirrors_in(&read(&format!("/{}", path.trim_matches('/')))?);
+            let (first, others) = mirrors.split_first()?;
+            http.fall_back(first, others);
+            Some(format!("{first}{}", &word[word.trim_end().len()..]))
+        };
+        for (_, text) in &mut files {
+            *text = text
+                .split_inclusive(char::is_whitespace)
+                .map(|word| first_of(word).unwrap_or_else(|| word.into()))
+                .collect();
+        }
+        Self(files)
+    }
+
+    pub fn of_host(http: &Http) -> Self {
         let paths = [PathBuf::from("/etc/apt/sources.list")]
             .into_iter()
             .chain(files::list(Path::new("/etc/apt/sources.list.d")));
-        Self(paths.filter_map(|path| Some((path.clone(), std::fs::read_to_string(path).ok()?))).collect())
+        let files = paths.filter_map(|path| Some((path.clone(), std::fs::read_to_string(path).ok()?)));
+        Self::new(http, files.collect(), |list| std::fs::read_to_string(list).ok())
     }
 
-    pub fn of_image(store: &Store, tree: &Tree) -> Result<Self> {
+    pub fn of_image(machine: &Machine, tree: &Tree) -> Result<Self> {
+        let store = machine.store;
         let parts = tree.find("etc/apt/sources.list.d").into_iter().flat_map(|folder| folder.children.keys());
         let paths = ["etc/apt/sources.list".to_owned()]
             .into_iter()
@@ -103,7 +144,7 @@ impl SourceFiles {
         for path in paths {
             found.extend(tree.read_text(store, &path)?.map(|text| (path.into(), text)));
         }
-        Ok(Self(found))
+        Ok(Self::new(&machine.http, found, |list| tree.read_text(store, list).ok()?))
     }
 
     /// The binary sources that are reached over HTTP.
@@ -154,7 +195,7 @@ fn stated_trust(trusted: Option<&str>, signed_by: Option<&str>) -> Trust {
 
 #[cfg(test)]
 pub fn parse_any(text: &str) {
-    drop((parse_line(text), parse_paragraphs(text)));
+    drop((parse_line(text), parse_paragraphs(text), mirrors_in(text)));
 }
 
 #[cfg(test)]

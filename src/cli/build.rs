@@ -25,7 +25,7 @@ pub struct Arguments {
     push: Vec<Reference>,
     #[command(flatten)]
     publishing: push::Publishing,
-    /// Also load the image into Docker, as NAME:latest
+    /// Also load the image into Docker, as NAME:latest or under each --tag
     #[arg(long)]
     load: bool,
     /// Check the image, and write, load or tag it only if it passes
@@ -60,9 +60,11 @@ impl Arguments {
 pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let Arguments { file, output, load, verify, check, locked, bundle, user, publishing, .. } = arguments;
     machine.debug_shell = arguments.debug_shell;
+    let names = if arguments.push.is_empty() { &publishing.tags[..] } else { &[] };
     let push = publishing.start(machine, &arguments.push)?;
     let (load, verify, check, locked, attests) = (*load, *verify, *check, *locked, !publishing.no_attestations);
-    let built = Request { file, bundle, locked, user, check, verify, output, load, push, attests }.run(machine)?;
+    let built =
+        Request { file, bundle, locked, user, check, verify, output, load, names, push, attests }.run(machine)?;
     if options.json {
         print(serde_json::to_value(&built)?);
     } else if built.is_good() {

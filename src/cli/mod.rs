@@ -5,6 +5,7 @@ mod bundle;
 mod cache;
 mod diff;
 mod gpus;
+mod images;
 mod init;
 mod inspect;
 mod lock;
@@ -57,6 +58,8 @@ enum Command {
     Push(push::Arguments),
     /// Show an image's layers, packages, sizes and waste
     Inspect(inspect::Arguments),
+    /// List the built images
+    Images,
     /// Compare two images' packages, config and files; exit 1 if they differ
     Diff(diff::Arguments),
     /// Write all that a lock needs into one file, to build with no network
@@ -123,6 +126,7 @@ pub fn main() -> ExitCode {
 
 fn execute(cli: &Cli) -> Result<u8> {
     let settings = Settings::load()?;
+    settings.uv.iter().for_each(|program| crate::python::uv::choose(program));
     let store = Store::open(&settings::store_folder()?)?;
     let workers = cli.options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     let offline = matches!(&cli.command, Command::Build(arguments) if arguments.is_offline());
@@ -151,6 +155,7 @@ fn execute(cli: &Cli) -> Result<u8> {
             Command::Push(arguments) => push::execute(machine, arguments, &cli.options),
             Command::Diff(arguments) => diff::execute(machine, arguments, &cli.options),
             Command::Bundle(arguments) => bundle::execute(machine, arguments, &cli.options),
+            Command::Images => images::execute(machine, &cli.options),
             Command::Doctor => {
                 let (checks, ok) = workflow::doctor::examine(machine);
                 cli.options.show(json!({"ok": ok, "checks": checks}), render::rows(&checks));

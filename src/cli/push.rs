@@ -28,9 +28,9 @@ pub struct Arguments {
 /// The flags that `push` and `build` share.
 #[derive(clap::Args)]
 pub struct Publishing {
-    /// Another tag in the same repository; may be repeated
+    /// Another tag in the same repository; or, with --load and no --push, a NAME[:TAG] in Docker; may be repeated
     #[arg(short, long = "tag", value_name = "TAG")]
-    tags: Vec<String>,
+    pub tags: Vec<String>,
     /// Push no SBOM or provenance
     #[arg(long)]
     pub no_attestations: bool,
@@ -41,7 +41,12 @@ pub struct Publishing {
 
 impl Publishing {
     pub fn start(&self, machine: &mut Machine, references: &[Reference]) -> Result<Option<Push>> {
-        workflow::push::start(machine, references, &self.tags, self.cache.as_ref())
+        workflow::push::start(
+            machine,
+            references,
+            if references.is_empty() { &[] } else { &self.tags },
+            self.cache.as_ref(),
+        )
     }
 }
 

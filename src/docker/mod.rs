@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bollard::query_parameters::{ImportImageOptions, RemoveImageOptions};
+use bollard::query_parameters::{ImportImageOptions, RemoveImageOptions, TagImageOptions};
 use futures_util::{StreamExt, stream};
 
 use crate::image::write_archive;
@@ -21,12 +21,25 @@ pub struct Engine {
     runtime: tokio::runtime::Runtime,
 }
 
+/// The address that `docker` itself would use.
+fn current_context() -> Option<String> {
+    let mut command = std::process::Command::new("docker");
+    command.args(["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
+    let is_stated = std::env::var_os("DOCKER_HOST").is_some_and(|host| !host.is_empty());
+    let output = (!is_stated).then(|| command.output().ok()).flatten().filter(|output| output.status.success())?;
+    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned()).filter(|address| address.contains("://"))
+}
+
 impl Engine {
-    /// The one at `DOCKER_HOST`, or at the usual socket. Exits 3 if none answers.
+    /// The one at `DOCKER_HOST`, or of the current context, or at the usual socket. Exits 3 if none answers.
     pub fn connect() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let client = runtime.block_on(async {
-            let client = bollard::Docker::connect_with_defaults()?.with_timeout(Duration::from_secs(20));
+            let client = match current_context() {
+                Some(address) => bollard::Docker::connect_with_host(&address),
+                None => bollard::Docker::connect_with_defaults(),
+            };
+            let client = client?.with_timeout(Duration::from_secs(20));
             // The engine answers a load only when it has unpacked all of it.
             Ok::<_, bollard::errors::Error>(
                 client.negotiate_version().await?.with_timeout(Duration::from_secs(6 * 3600)),
@@ -70,6 +83,12 @@ impl Engine {
             writing.join().map_err(|_| anyhow!("the archive was not written"))?
         })?;
         self.find(store, digest)?.context("Docker does not have the image that it loaded")
+    }
+
+    /// `name` has a tag.
+    pub fn tag(&self, id: &str, name: &str) -> Result<()> {
+        let (repo, tag) = name.rsplit_once(':').map(|(name, tag)| (name.to_owned(), tag.to_owned())).unzip();
+        Ok(self.runtime.block_on(self.client.tag_image(id, Some(TagImageOptions { repo, tag })))?)
     }
 
     pub fn remove(&self, id: &str) {

@@ -101,8 +101,37 @@ impl Facts {
 /// What a library's kernels were compiled for.
 #[derive(Debug, Clone, Deserialize)]
 pub struct Code {
-    pub machine: Vec<Architecture>,
-    pub ptx: Vec<Architecture>,
+    pub machine: Vec<Target>,
+    pub ptx: Vec<Target>,
+}
+
+/// An architecture as nvcc names it, with `a` for that one alone or `f` for its family.
+#[derive(Debug, Clone, Deserialize, derive_more::Display)]
+#[display("{architecture}{suffix}")]
+#[serde(try_from = "toml::Value")]
+pub struct Target {
+    architecture: Architecture,
+    suffix: String,
+}
+
+impl TryFrom<toml::Value> for Target {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let suffix = ["a", "f"].into_iter().find(|suffix| value.as_str().is_some_and(|text| text.ends_with(suffix)));
+        Ok(Self { architecture: Architecture::try_from(value)?, suffix: suffix.unwrap_or_default().into() })
+    }
+}
+
+impl Target {
+    /// Plain machine code also runs on the later GPUs of its generation, and plain PTX on any later GPU.
+    pub fn runs_on(&self, gpu: Architecture, is_ptx: bool) -> bool {
+        match self.suffix.as_str() {
+            "a" => self.architecture == gpu,
+            "" if is_ptx => self.architecture <= gpu,
+            _ => self.architecture <= gpu && self.architecture.0 / 10 == gpu.0 / 10,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -115,6 +144,8 @@ pub struct Hardware {
     /// That libcuda's path.
     pub library: Option<String>,
     pub error: Option<String>,
+    /// A folder with a libcuda that the loader did not find.
+    pub unseen: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -50,6 +50,13 @@ pub fn find(root: Option<&Path>, selection: &Selection) -> Result<Access> {
     for node in nodes {
         access.device(node.clone(), Path::new("/dev").join(name(&node)));
     }
+    // WSL's libraries load libdxcore and the files of Windows's driver store, by their paths.
+    if folder.ends_with("usr/lib/wsl/lib") {
+        access.mounts.push(Mount { source: top.join("usr/lib/wsl"), target: "/usr/lib/wsl".into(), writable: false });
+        access.libraries.push("/usr/lib/wsl/lib".into());
+        access.links.push(("/usr/lib/wsl/lib/nvidia-smi".into(), "/usr/bin/nvidia-smi".into()));
+        return Ok(access);
+    }
     let is_wanted = |path: &PathBuf| {
         libraries::is_drivers(&name(path))
             && !UNUSED.iter().any(|kind| name(path).starts_with(&format!("libnvidia-{kind}")))

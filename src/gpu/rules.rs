@@ -66,11 +66,10 @@ pub fn code(facts: &Facts, targets: &BTreeSet<Architecture>, are_stated: bool) -
     }
     if are_stated { &mut faults } else { &mut warnings }.extend(unread);
     for ((package, code), target) in known.iter().flat_map(|code| targets.iter().map(move |target| (code, target))) {
-        // Machine code also runs on the later GPUs of its generation, and PTX on any later GPU.
-        if code.machine.iter().any(|built| built <= target && built.0 / 10 == target.0 / 10) {
+        if code.machine.iter().any(|built| built.runs_on(*target, false)) {
             continue;
         }
-        if code.ptx.iter().any(|built| built <= target) {
+        if code.ptx.iter().any(|built| built.runs_on(*target, true)) {
             warnings.push(format!("{package} has only PTX for {target}, which the driver compiles at each first use"));
         } else {
             faults.push(format!("{package} has no code for {target}, only for {}", text::join(&code.machine, ", ")));

@@ -42,7 +42,8 @@ pub fn serve<T>(
     let (stopping, first_error) = (AtomicBool::new(false), Mutex::new(None));
     let respond = |stream: TcpStream| -> Result<()> {
         let path = request_path(&stream)?;
-        let reply = path.strip_prefix(&prefix).map_or(Ok(Reply::status(404)), &answer);
+        // A client that takes this for its proxy sends a whole URL.
+        let reply = path.split_once(&prefix).map_or(Ok(Reply::status(404)), |(_, rest)| answer(rest));
         let reply = reply.unwrap_or_else(|error| {
             if let Ok(mut first) = first_error.lock() {
                 first.get_or_insert(error);

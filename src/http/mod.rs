@@ -6,7 +6,7 @@ pub mod loopback;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,7 +16,7 @@ use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
 use crate::util::settings::Settings;
-use crate::util::{Login, Problem, WebUrl};
+use crate::util::{Login, Problem, WebUrl, held, text};
 pub use download::{Download, range_header, starts_at};
 
 const ATTEMPTS: u32 = 4;
@@ -25,6 +25,8 @@ pub struct Http {
     mirrors: BTreeMap<WebUrl, WebUrl>,
     certificates: Vec<PathBuf>,
     offline: bool,
+    /// An address, and those to try in turn if it fails.
+    fallbacks: Mutex<BTreeMap<WebUrl, Vec<WebUrl>>>,
     /// Made on first use: loading the system's certificates takes a while.
     client: OnceLock<Result<Client, String>>,
 }
@@ -35,6 +37,7 @@ impl Http {
             mirrors: settings.mirrors.clone(),
             certificates: settings.certificates.clone(),
             offline,
+            fallbacks: Mutex::default(),
             client: OnceLock::new(),
         }
     }
@@ -81,8 +84,45 @@ impl Http {
             .with_context(|| format!("cannot reach {shown}"))
     }
 
+    /// From now on, what cannot be had below `first` is asked of `others`.
+    pub fn fall_back(&self, first: &WebUrl, others: &[WebUrl]) {
+        held(&self.fallbacks).insert(first.clone(), others.to_vec());
+    }
+
     /// A GET through the mirrors, with the login known for the host. Any status is returned.
     pub fn get(&self, url: &WebUrl, headers: &HeaderMap) -> Result<Response> {
+        let elsewhere = |(first, others): (&WebUrl, &Vec<WebUrl>)| {
+            let rest = url.url().as_str().strip_prefix(first.as_folder())?.strip_prefix('/')?;
+            Some(others.iter().flat_map(|other| other.below(rest)).collect::<Vec<_>>())
+        };
+        let others = held(&self.fallbacks).iter().rev().find_map(elsewhere).unwrap_or_default();
+        others.iter().fold(self.get_from(url, headers), |result, other| match result {
+            Ok(reply) if reply.status().is_success() => Ok(reply),
+            _ => self.get_from(other, headers),
+        })
+    }
+
+    /// The same, for a service that limits how often it is asked. It goes on for about five minutes.
+    pub fn get_patiently(&self, url: &WebUrl, headers: &HeaderMap) -> Result<Response> {
+        let is_busy = |result: &Result<Response>| match result {
+            Ok(reply) => [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&reply.status()),
+            Err(error) => error
+                .chain()
+                .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
+                .any(|error| error.kind() == std::io::ErrorKind::ConnectionRefused),
+        };
+        let first = self.get(url, headers);
+        if !is_busy(&first) {
+            return first;
+        }
+        // Those that were turned away ask again one at a time.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = held(&TURN);
+        tracing::info!("{} is busy, so mlimg will ask again for some minutes", url.url().authority());
+        retry(12, |result, _| is_busy(result), || self.get(url, headers))
+    }
+
+    fn get_from(&self, url: &WebUrl, headers: &HeaderMap) -> Result<Response> {
         let url = self.mirrored(url)?;
         let login = login_for(&url);
         self.send(&url, |client| {
@@ -185,9 +225,37 @@ pub fn successful(response: Response, url: &WebUrl) -> Result<Response> {
     if status.is_success() {
         return Ok(response);
     }
-    let problem = Problem::failed(format!("{url} answered {status}"));
+    let problem = Problem::failed(format!("{url} answered {status}{}", reasons(response)));
     if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
         bail!(problem.hint("put a login for this host in ~/.netrc, or in the URL as https://USER:${TOKEN}@HOST"));
     }
     bail!(problem)
+}
+
+/// What a server says of its refusal, each reason after a colon: a registry's errors, a bucket's message or plain text.
+pub fn reasons(response: Response) -> String {
+    use serde_json::Value;
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut std::io::Read::take(response, 1 << 16), &mut bytes).ok();
+    let (said, plain) = (String::from_utf8_lossy(&bytes), |value: &Value| {
+        value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    });
+    let found: Vec<_> = match serde_json::from_str::<Value>(&said) {
+        Ok(reply) => {
+            let errors = reply["errors"].as_array().into_iter().flatten().take(3).chain([&reply]);
+            let parts =
+                errors.flat_map(|error| ["message", "detail", "details", "error_description"].map(|key| &error[key]));
+            parts.filter(|part| !part.is_null()).map(plain).collect()
+        }
+        Err(_) if said.trim_start().starts_with('<') => said
+            .split_once("<Message>")
+            .and_then(|(_, rest)| rest.split('<').next())
+            .map(str::to_owned)
+            .into_iter()
+            .collect(),
+        Err(_) => said.trim().lines().take(1).map(str::to_owned).collect(),
+    };
+    let shown =
+        |reason: &String| format!(": {}", reason.replace(char::is_control, " ").chars().take(300).collect::<String>());
+    text::join(found.iter().filter(|reason| !reason.is_empty()).map(shown), "")
 }

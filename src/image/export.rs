@@ -1,12 +1,13 @@
 //! Writing an image as an OCI layout or an archive. The tag is written last.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use oci_spec::distribution::Reference;
 use oci_spec::image::{ANNOTATION_REF_NAME, ImageIndex, MediaType};
 use serde_json::json;
 
@@ -62,9 +63,12 @@ impl<'a> Exported<'a> {
         self.layers.iter().chain([&self.config, &self.manifest]).map(|blob| (blob_path(blob), blob)).collect()
     }
 
-    fn index_json(&self, mut index: ImageIndex, tag: Option<&str>) -> Result<Vec<u8>> {
+    fn index_json(&self, mut index: ImageIndex, tag: Option<&str>, name: Option<String>) -> Result<Vec<u8>> {
         let mut entry = descriptor(MediaType::ImageManifest, &self.manifest)?;
-        entry.set_annotations(tag.map(|tag| HashMap::from([(ANNOTATION_REF_NAME.to_owned(), tag.to_owned())])));
+        let name = name.map(|name| ("io.containerd.image.name".to_owned(), name));
+        entry.set_annotations(
+            tag.map(|tag| [(ANNOTATION_REF_NAME.to_owned(), tag.to_owned())].into_iter().chain(name).collect()),
+        );
         let others = index.manifests().iter().filter(|other| tag_of(other) != tag).cloned();
         index.set_manifests(others.chain([entry]).collect());
         index.set_media_type(Some(MediaType::ImageIndex));
@@ -90,7 +94,7 @@ impl<'a> Exported<'a> {
         } else {
             ImageIndex::default()
         };
-        files::write(&index_path, self.index_json(index, Some(tag))?)
+        files::write(&index_path, self.index_json(index, Some(tag), None)?)
     }
 
     /// Never a hard link, through which a change to the layout would reach the store. The first release made those.
@@ -105,9 +109,11 @@ impl<'a> Exported<'a> {
     fn write_archive(&self, file: &mut File, tag: Option<&str>) -> Result<()> {
         let layers: Vec<_> = self.layers.iter().map(blob_path).collect();
         let docker = json!([{"Config": blob_path(&self.config), "RepoTags": tag.as_slice(), "Layers": layers}]);
+        // containerd stores a name as it is written, and Docker looks there for the full one.
+        let full_name = tag.map(str::parse::<Reference>).transpose()?.map(|reference| reference.whole());
         let documents = [
             ("oci-layout", LAYOUT_MARKER.to_vec()),
-            ("index.json", self.index_json(ImageIndex::default(), tag)?),
+            ("index.json", self.index_json(ImageIndex::default(), tag, full_name)?),
             ("manifest.json", sorted_json(&docker)?),
         ];
         for (name, content) in documents {

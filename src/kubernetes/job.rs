@@ -49,7 +49,7 @@ impl<'a> Pod<'a> {
         let spec = json!({"backoffLimit": 0, "activeDeadlineSeconds": LIFETIME, "ttlSecondsAfterFinished": 600, "template": template});
         let document =
             json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job, "labels": labels}, "spec": spec});
-        cluster.ask(&["create", "--filename=-"], &document.to_string())?;
+        cluster.ask(&["create", "--filename=-"], &cluster.patched(document)?.to_string())?;
         pod.wait(&job, node.is_some(), timeout)?;
         Ok(pod)
     }
@@ -130,7 +130,7 @@ fn obstacle(pod: &Value) -> Option<Problem> {
         let hint = if reason.contains(GPU) {
             "the GPUs are in use, or too few, or NVIDIA's device plugin does not run there; see `kubectl describe node`"
         } else {
-            "see the node's taints, architecture and state with `kubectl describe node`"
+            "see the node's taints, architecture and state with `kubectl describe node`; --job-patch adds tolerations"
         };
         return Some(problem("the pod cannot be scheduled", &reason.into()).hint(hint));
     }

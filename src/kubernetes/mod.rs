@@ -5,8 +5,10 @@ mod pod;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use crate::util::{Problem, text};
@@ -28,6 +30,9 @@ pub struct Cluster {
     /// A secret in the namespace to pull the image with
     #[arg(long, value_name = "NAME")]
     pull_secret: Option<String>,
+    /// A strategic merge patch for the Job, such as one with a runtimeClassName or tolerations
+    #[arg(long, value_name = "FILE")]
+    job_patch: Option<String>,
 }
 
 pub struct Node {
@@ -38,7 +43,9 @@ pub struct Node {
 
 impl Cluster {
     pub fn is_configured(&self) -> bool {
-        [&self.nodes, &self.namespace, &self.context, &self.pull_secret].iter().any(|flag| flag.is_some())
+        [&self.nodes, &self.namespace, &self.context, &self.pull_secret, &self.job_patch]
+            .iter()
+            .any(|flag| flag.is_some())
     }
 
     fn flags(&self) -> impl Iterator<Item = String> {
@@ -54,7 +61,7 @@ impl Cluster {
 
     fn ask(&self, arguments: &[&str], input: &str) -> Result<Value> {
         let mut command = self.kubectl();
-        command.args(arguments).args(["--output=json", "--request-timeout=60s"]);
+        command.args(arguments).arg("--output=json");
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(|error| {
                 Problem::machine(format!("cannot run kubectl: {error}"))
@@ -62,13 +69,31 @@ impl Cluster {
             })?;
         // If it does not read, what it says tells why.
         child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-        let output = child.wait_with_output()?;
+        // Not `--request-timeout`, with which kubectl in a pod forgets where its cluster is.
+        let (process, (sender, ended)) = (Pid::from_child(&child), std::sync::mpsc::channel());
+        std::thread::spawn(move || sender.send(child.wait_with_output()));
+        let Ok(output) = ended.recv_timeout(Duration::from_secs(60)) else {
+            rustix::process::kill_process(process, Signal::KILL).ok();
+            bail!(Problem::machine("kubectl got no answer in a minute").hint("see that `kubectl get pods` works"));
+        };
+        let output = output?;
         if !output.status.success() {
             let said = text::tail(&String::from_utf8_lossy(&output.stderr), 1);
             let problem = Problem::machine(format!("`kubectl {}` failed: {}", arguments[..2].join(" "), said.trim()));
             bail!(problem.hint("check KUBECONFIG, --context and --namespace; you need rights to jobs, pods, pods/exec and events, and for --nodes to list nodes"));
         }
         Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
+    /// `job` with the user's patch.
+    fn patched(&self, job: Value) -> Result<Value> {
+        let Some(file) = &self.job_patch else { return Ok(job) };
+        let patch = format!("--patch={}", text::read(file.as_ref())?);
+        self.ask(&["patch", "--local", "--filename=-", &patch], &job.to_string()).map_err(|error| {
+            Problem::usage(format!("{error:#}"))
+                .hint(format!("{file} must be a strategic merge patch for a Job"))
+                .into()
+        })
     }
 
     /// The items of a list.

@@ -15,7 +15,7 @@ use crate::util::progress::Task;
 
 /// The files that mlimg reads from a base. Their content is kept, so it need not be unpacked.
 const KEPT: &[&str] = &[
-    "etc/apt/sources.list",
+    "etc/apt/",
     "etc/group",
     "etc/gshadow",
     "etc/os-release",

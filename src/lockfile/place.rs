@@ -31,3 +31,9 @@ pub fn manifest_of(lock: &Path) -> Option<PathBuf> {
     let project = if folder.ends_with("lockfiles") { folder.parent()? } else { lock.parent()? };
     [beside.clone(), project.join("images").join(name)].into_iter().find(|path| path.is_file())
 }
+
+/// The lock or manifest that was probably meant by a name with another ending, or none.
+pub fn nearest(mistyped: &Path) -> Option<PathBuf> {
+    let lock = mistyped.with_extension("lock");
+    Some(find(&lock)).filter(|lock| lock.is_file()).or_else(|| manifest_of(&lock)).filter(|meant| meant != mistyped)
+}

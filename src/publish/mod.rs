@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::image::{self, INDEX_TYPE, Image};
 use crate::installed::Contents;
 use crate::machine::Machine;
-use crate::registry::{Artifact, Destination};
+use crate::registry::{Artifact, Destination, Rejected};
 use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
 use crate::util::{Problem, held, parallel};
 
@@ -74,7 +74,15 @@ impl Push {
             for (destination, _) in &self.repositories {
                 destination.send_blobs(store, image::blobs_of(&manifest)?)?;
                 destination.send_manifest(&subject.to_string(), &manifest)?;
-                documents.iter().try_for_each(|artifact| destination.attach(store, subject, artifact))?;
+                for artifact in &documents {
+                    match destination.attach(store, subject, artifact) {
+                        // GitLab takes only the types that it knows. The image is worth more than its documents.
+                        Err(error) if error.is::<Rejected>() => {
+                            tracing::warn!("{} is left out: {error}", artifact.kind)
+                        }
+                        result => result?,
+                    }
+                }
             }
         }
         // Only now that every repository has everything.

@@ -1,16 +1,16 @@
 //! The files that indexes and find-links pages offer.
 
-use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use reqwest::StatusCode;
+use reqwest::blocking::Response;
 use reqwest::header::{ACCEPT, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{FileName, Link, PackageName, uv};
+use super::{FileName, Link, PackageName, configured};
 use crate::http::{self, Download};
 use crate::machine::Machine;
 use crate::source::Place;
@@ -116,6 +116,7 @@ pub struct Indexes<'a> {
 
 impl<'a> Indexes<'a> {
     pub fn new(machine: &'a Machine<'a>) -> Self {
+        configured::remember_logins();
         Self { machine, default: Mutex::new(machine.settings.index.clone()), link_pages: Mutex::default() }
     }
 
@@ -149,25 +150,41 @@ impl<'a> Indexes<'a> {
         if let Some(url) = &*known {
             return Ok(url.clone());
         }
-        let variables = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
-        let stated = variables.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
-        let address = stated
-            .or_else(|| pip_index(self.machine.store.neutral_folder()))
-            .map_or_else(|| uv::default_index(self.machine.store), Ok)?;
-        // uv lets an index be named, as in `name=URL`.
-        let address = address.split_once('=').filter(|(name, _)| !name.contains(':')).map_or(&*address, |(_, url)| url);
-        Ok(known.insert(address.parse().context("this machine's default Python index cannot be used")?).clone())
+        Ok(known.insert(configured::default_index(self.machine.store)?).clone())
+    }
+
+    /// A storage bucket answers 403 for a name that it lacks, but so does any index for a wrong login. Taking that
+    /// for "no such package" would let in a namesake from another index.
+    fn forbids_what_it_lacks(&self, listing: &Listing, reply: &Response) -> Result<bool> {
+        let index = match listing {
+            Listing::Index(index) => index.clone(),
+            Listing::Default => self.default()?,
+            _ => return Ok(false),
+        };
+        let is_bucket = ["x-amz-request-id", "x-amz-cf-id"].iter().any(|name| reply.headers().contains_key(*name));
+        let is_declared =
+            self.machine.settings.bucket_indexes.iter().any(|other| other.as_folder() == index.as_folder());
+        Ok(is_declared
+            || (is_bucket && self.machine.http.get(&index.below("")?, &HeaderMap::new())?.status().is_success()))
     }
 
     fn page(&self, url: &WebUrl, listing: &Listing) -> Result<Vec<PackageFile>> {
         let accept = HeaderValue::from_static("application/vnd.pypi.simple.v1+json, text/html;q=0.1");
         let response = self.machine.http.get(url, &HeaderMap::from_iter([(ACCEPT, accept)]))?;
-        // An index that is a storage bucket answers 403 for a name that it lacks.
-        let is_bucket =
-            response.headers().contains_key("x-amz-request-id") || response.headers().contains_key("x-amz-cf-id");
-        let is_absent =
-            response.status() == StatusCode::NOT_FOUND || (response.status() == StatusCode::FORBIDDEN && is_bucket);
-        if is_absent && !matches!(listing, Listing::Links(_)) {
+        let is_absent = match response.status() {
+            StatusCode::NOT_FOUND => !matches!(listing, Listing::Links(_)),
+            StatusCode::FORBIDDEN if self.forbids_what_it_lacks(listing, &response)? => true,
+            StatusCode::FORBIDDEN => {
+                let problem =
+                    Problem::failed(format!("{url} answered {}{}", response.status(), http::reasons(response)));
+                anyhow::bail!(problem.hint(
+                    "put a login for this host in ~/.netrc, or in the URL as https://USER:${TOKEN}@HOST. If the index answers so \
+                     for every name that it lacks, add it to `bucket-indexes` in mlimg's settings"
+                ));
+            }
+            _ => false,
+        };
+        if is_absent {
             return Ok(Vec::new());
         }
         let base = response.url().clone();
@@ -192,14 +209,6 @@ impl<'a> Indexes<'a> {
         };
         Ok(rows.with_context(|| format!("{url} is not a Python index page"))?.into_iter().filter_map(offer).collect())
     }
-}
-
-/// The index in pip's configuration files, if they name one. `python3 -m` runs a pip.py in its `folder`.
-fn pip_index(folder: &std::path::Path) -> Option<String> {
-    let output = Command::new("python3").args(["-m", "pip", "config", "list"]).current_dir(folder).output().ok()?;
-    let listing = String::from_utf8(output.stdout).ok()?;
-    let value = listing.lines().rev().find_map(|line| line.split_once(".index-url="))?.1;
-    Some(value.trim_matches('\'').to_owned())
 }
 
 /// A file's entry in the JSON form of the simple API.

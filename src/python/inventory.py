@@ -10,6 +10,7 @@ import re
 import sys
 import sysconfig
 from importlib import metadata
+from site import getsitepackages
 
 
 def listed_files(
@@ -82,9 +83,21 @@ def distributions() -> list[dict[str, object]]:
     return found
 
 
+def install_paths() -> dict[str, str]:
+    """Before Python 3.10, Debian's sysconfig names a folder that it never imports from."""
+    paths, searched = sysconfig.get_paths(), getsitepackages()
+    if paths["purelib"] in searched + sys.path or not searched:
+        return paths
+    paths.update(purelib=searched[0], platlib=searched[0])
+    if searched[0].startswith("/usr/local/"):
+        headers = "/usr/local/include/python" + sysconfig.get_python_version()
+        paths.update(scripts="/usr/local/bin", data="/usr/local", include=headers)
+    return paths
+
+
 def main() -> None:
     sys.path[:] = [folder for folder in sys.path if folder]
-    paths = sysconfig.get_paths()
+    paths = install_paths()
     short_version = sysconfig.get_python_version()
     version = platform.python_version().rstrip("+")
     in_venv = sys.prefix != sys.base_prefix

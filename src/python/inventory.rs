@@ -88,6 +88,26 @@ impl Inventory {
         )
     }
 
+    /// Fails unless a module in each of the folders that wheels go to is found.
+    pub fn require_importable(&self, machine: &Machine, image: &Image) -> Result<()> {
+        const PROOF: &str = "import os, subprocess, sys
+for number, folder in enumerate(sys.argv[1:]):
+    os.makedirs(folder, exist_ok=True)
+    open(f'{folder}/mlimg_proof_{number}.py', 'w').close()
+    if subprocess.call([sys.executable, '-s', '-B', '-c', f'import mlimg_proof_{number}']): sys.exit(1)";
+        let Scheme { executable, purelib, platlib, .. } = &self.scheme;
+        let job = python_job(image).running([executable, "-c", PROOF, purelib, platlib]);
+        let prove = || {
+            if !machine.sandbox.output(&image.layers, &job)?.succeeded() {
+                let problem =
+                    Problem::failed(format!("{executable} does not import from {purelib}, where it installs packages"));
+                bail!(problem.hint("add that folder to PYTHONPATH in [image], or name another `python` in [pip]"));
+            }
+            Ok(())
+        };
+        machine.store.memoize("importable", &(&image.layers, &job), |()| true, prove)
+    }
+
     pub fn ask(python: &str, run: impl FnOnce([&str; 5]) -> Result<Output>) -> Result<Self> {
         let output = run([python, "-s", "-B", "-c", SCRIPT])?;
         if !output.succeeded() {

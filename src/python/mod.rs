@@ -2,6 +2,7 @@
 
 mod bytecode;
 mod clashes;
+pub mod configured;
 pub mod index;
 mod install;
 mod inventory;

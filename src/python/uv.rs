@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result, bail};
 
@@ -10,8 +11,9 @@ use super::{PackageName, Version};
 use crate::store::{Digest, Store};
 use crate::util::{Problem, child, progress::Task, text};
 
-/// Installed into the store where this machine has no uv, or one older than `OLDEST`.
+/// The version that resolves, so that a lock does not depend on the machine. `pyproject.toml` has it too.
 const PINNED: &str = "0.13.15";
+/// The oldest that may stand in where that cannot be had.
 const OLDEST: [u64; 2] = [0, 9];
 
 /// Requirements, one to a string.
@@ -109,54 +111,72 @@ pub fn default_index(store: &Store) -> Result<String> {
     Ok(index.to_owned())
 }
 
+static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+
+/// Makes `program` the uv of this process.
+pub fn choose(program: &Path) {
+    PROGRAM.get_or_init(|| program.to_owned());
+}
+
 fn program(store: &Store) -> Result<PathBuf> {
-    static FOUND: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
-    if let Some(found) = FOUND.get() {
-        return Ok(found.clone());
-    }
+    static SAID: Once = Once::new();
+    let found = PROGRAM.get().cloned().map_or_else(|| find(store), Ok)?;
+    SAID.call_once(|| {
+        tracing::debug!(
+            "using uv {}, at {}",
+            version_of(store, &found).map_or("of no version".into(), |version| version.to_string()),
+            found.display()
+        )
+    });
+    Ok(PROGRAM.get_or_init(|| found).clone())
+}
+
+fn find(store: &Store) -> Result<PathBuf> {
     // mlimg's wheel depends on uv's, which pipx and uvx keep off PATH.
-    let beside = std::env::current_exe().map(|own| own.with_file_name("uv"));
-    let found = match beside.into_iter().chain(["uv".into()]).find(|uv| is_new_enough(uv, store.neutral_folder())) {
-        Some(found) => found,
-        None => store.folder_for("tools", &Digest::of(PINNED), |folder| install(store, &folder.join("uv")))?.join("uv"),
-    };
-    Ok(FOUND.get_or_init(|| found).clone())
+    let places = std::env::current_exe().map(|own| own.with_file_name("uv")).into_iter().chain(["uv".into()]);
+    let present: Vec<_> = places.filter_map(|uv| Some((version_of(store, &uv)?, uv))).collect();
+    if let Some((_, uv)) = present.iter().find(|(version, _)| version.to_string() == PINNED) {
+        return Ok(uv.clone());
+    }
+    let other = present.iter().find(|(version, _)| *version >= Version::new(OLDEST));
+    let install = |folder: &Path| install(store, other.map(|(_, uv)| uv.as_path()), &folder.join("uv"));
+    match (store.folder_for("tools", &Digest::of(PINNED), install), other) {
+        (Ok(folder), _) => Ok(folder.join("uv")),
+        (Err(_), Some((version, uv))) => {
+            tracing::warn!(
+                "uv {PINNED} cannot be installed, so uv {version} resolves, and may choose other versions; `uv` in mlimg's settings accepts that"
+            );
+            Ok(uv.clone())
+        }
+        (Err(error), None) => Err(error),
+    }
 }
 
 /// A version manager's shim may pick another uv in another folder, so this asks in the store.
-fn is_new_enough(uv: &Path, folder: &Path) -> bool {
-    let output = Command::new(uv).arg("--version").current_dir(folder).output();
-    let version =
-        output.ok().and_then(|output| String::from_utf8(output.stdout).ok()?.split_whitespace().nth(1)?.parse().ok());
-    version.is_some_and(|version: Version| version >= Version::new(OLDEST))
+fn version_of(store: &Store, uv: &Path) -> Option<Version> {
+    let output = Command::new(uv).arg("--version").current_dir(store.neutral_folder()).output().ok()?;
+    String::from_utf8(output.stdout).ok()?.split_whitespace().nth(1)?.parse().ok()
 }
 
-fn install(store: &Store, destination: &Path) -> Result<()> {
+/// By pip, or else by the `other` uv.
+fn install(store: &Store, other: Option<&Path>, destination: &Path) -> Result<()> {
     // Where the first release put it.
     if std::fs::copy(store.folder("tools").join(format!("uv-{PINNED}")), destination).is_ok() {
         return Ok(());
     }
     let _task = Task::start(&format!("Installing uv {PINNED} into the store"), None);
-    let folder = store.temporary_folder()?;
-    let mut command = child::tied("python3");
-    command.args([
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-user",
-        "--no-deps",
-        "--only-binary=:all:",
-        &format!("uv=={PINNED}"),
-    ]);
-    let output =
-        command.arg("--target").arg(folder.path()).current_dir(store.neutral_folder()).stdin(Stdio::null()).output();
-    if std::fs::rename(folder.path().join("bin/uv"), destination).is_err() {
-        let reason = output
+    let (folder, mut reason) = (store.temporary_folder()?, String::new());
+    let by_pip = (Path::new("python3"), &["-m", "pip", "install", "--no-user"][..]);
+    for (program, start) in [by_pip].into_iter().chain(other.map(|uv| (uv, &["pip", "install"][..]))) {
+        let mut command = child::tied(program);
+        command.args(start).args(["--quiet", "--no-deps", "--only-binary=:all:", &format!("uv=={PINNED}"), "--target"]);
+        let output = command.arg(folder.path()).current_dir(store.neutral_folder()).stdin(Stdio::null()).output();
+        if std::fs::rename(folder.path().join("bin/uv"), destination).is_ok() {
+            return Ok(());
+        }
+        reason += &output
             .map_or_else(|error| error.to_string(), |output| String::from_utf8_lossy(&output.stderr).into_owned());
-        let problem =
-            Problem::machine(format!("uv is needed, and pip could not install it:\n{}", text::tail(&reason, 5)));
-        bail!(problem.hint(format!("put uv {}.{} or later on PATH, or install `python3-pip`", OLDEST[0], OLDEST[1])));
     }
-    Ok(())
+    let problem = Problem::machine(format!("uv is needed, and pip could not install it:\n{}", text::tail(&reason, 5)));
+    bail!(problem.hint(format!("install `python3-pip`, or put uv {PINNED} on PATH")))
 }

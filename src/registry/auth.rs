@@ -1,16 +1,17 @@
 //! Answering a registry's challenges with the login that Docker or podman has for it.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use docker_credential::{CredentialRetrievalError, DockerCredential};
+use docker_credential::DockerCredential;
 use http_auth::ChallengeRef;
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, WWW_AUTHENTICATE};
 use serde::Deserialize;
 
+use super::logins;
 use crate::http::{self, Http};
 use crate::util::{Problem, WebUrl, held};
 
@@ -26,12 +27,17 @@ pub struct Authenticator {
     repository: String,
     /// What its tokens must allow.
     scopes: Vec<String>,
-    credential: OnceLock<Option<DockerCredential>>,
+    /// Looked up when a challenge first needs it.
+    credential: Mutex<Option<Arc<Option<DockerCredential>>>>,
     grant: Mutex<Option<Grant>>,
 }
 
 /// Makes a request anew, with its body, each time that it is to be sent.
 pub type Request<'a> = &'a dyn Fn(&Client) -> Result<RequestBuilder>;
+
+pub fn is_refusal(status: StatusCode) -> bool {
+    matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+}
 
 impl Authenticator {
     /// `actions` are `pull` or `pull,push`. The token may also pull from `other`.
@@ -42,11 +48,25 @@ impl Authenticator {
             .map(|(name, actions)| format!("repository:{name}:{actions}"))
             .collect();
         let (http, host, repository) = (http.clone(), host.to_owned(), repository.to_owned());
-        Self { http, host, repository, scopes, credential: OnceLock::new(), grant: Mutex::new(None) }
+        Self { http, host, repository, scopes, credential: Mutex::new(None), grant: Mutex::new(None) }
     }
 
     /// Sends `request` once, but for challenges. reqwest drops the login when a redirect leaves the host.
     pub fn send(&self, url: &WebUrl, request: Request) -> Result<Response> {
+        let (used, result) = (held(&self.credential).clone(), self.send_with_grant(url, request));
+        // The token service's refusal arrives as a problem.
+        let is_refused = result.as_ref().map_or_else(|error| error.is::<Problem>(), |reply| is_refusal(reply.status()));
+        let Some(used) = used.filter(|_| is_refused) else { return result };
+        // A helper's login may last only an hour, which a build can outlast.
+        *held(&self.credential) = None;
+        if self.credential() == used {
+            return result;
+        }
+        *held(&self.grant) = None;
+        self.send_with_grant(url, request)
+    }
+
+    fn send_with_grant(&self, url: &WebUrl, request: Request) -> Result<Response> {
         let send = |grant: Option<&Grant>| {
             self.http.send_once(url, |client| {
                 Ok(match grant {
@@ -88,27 +108,17 @@ impl Authenticator {
         send(Some(&grant))
     }
 
-    pub fn refusal(&self, status: StatusCode) -> Problem {
-        let Self { host, repository, .. } = self;
+    pub fn refusal(&self, response: Response) -> Problem {
+        let (Self { host, repository, .. }, status, reasons) = (self, response.status(), http::reasons(response));
         let who = if self.credential().is_some() { "with your login" } else { "without a login" };
         let nvidia = if host == "nvcr.io" { " with the user `$oauthtoken` and an NGC API key" } else { "" };
         let what = if self.scopes[0].ends_with("push") { "a push" } else { "access" };
-        Problem::failed(format!("{host} refused {what} to {repository} {who} ({status})"))
+        Problem::failed(format!("{host} refused {what} to {repository} {who} ({status}){reasons}"))
             .hint(format!("check the image's name, and run `docker login {host}`{nvidia}"))
     }
 
-    fn credential(&self) -> Option<&DockerCredential> {
-        let look_up = || {
-            let server = if self.host == "index.docker.io" { "https://index.docker.io/v1/" } else { &self.host };
-            let from_docker = docker_credential::get_credential(server).inspect_err(|error| {
-                // The helper's own output is left out: it could hold a secret.
-                if matches!(error, CredentialRetrievalError::HelperCommunicationError) {
-                    tracing::warn!("Docker's credential helper for {server} could not be run");
-                }
-            });
-            from_docker.or_else(|_| docker_credential::get_podman_credential(server)).ok()
-        };
-        self.credential.get_or_init(look_up).as_ref()
+    fn credential(&self) -> Arc<Option<DockerCredential>> {
+        held(&self.credential).get_or_insert_with(|| Arc::new(logins::find(&self.host, &self.repository))).clone()
     }
 
     fn answer(&self, registry: &WebUrl, headers: &HeaderMap) -> Result<Option<Grant>> {
@@ -117,7 +127,7 @@ impl Authenticator {
         if let Some(bearer) = challenges.iter().find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) {
             return self.token(registry, bearer).map(Some);
         }
-        Ok(match self.credential() {
+        Ok(match &*self.credential() {
             Some(DockerCredential::UsernamePassword(user, password)) => {
                 Some(Grant::Basic(user.clone(), password.clone()))
             }
@@ -146,7 +156,7 @@ impl Authenticator {
         query.extend(parameter("service").map(|service| ("service", service)));
         let mut with_query = realm.url().clone();
         with_query.query_pairs_mut().extend_pairs(&query);
-        let response = self.http.send(&realm, |client| match self.credential() {
+        let response = self.http.send(&realm, |client| match &*self.credential() {
             Some(DockerCredential::IdentityToken(token)) => {
                 let mut form = url::form_urlencoded::Serializer::new(String::new());
                 form.extend_pairs(&query);
@@ -159,8 +169,8 @@ impl Authenticator {
             }
             None => client.get(with_query.clone()),
         })?;
-        if matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            bail!(self.refusal(response.status()));
+        if is_refusal(response.status()) {
+            bail!(self.refusal(response));
         }
         let reply: Option<Token> = serde_json::from_slice(&http::body(http::successful(response, &realm)?)?).ok();
         let grant = reply.and_then(|reply| {

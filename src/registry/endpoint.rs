@@ -8,16 +8,21 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use reqwest::blocking::Response;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Method, StatusCode};
-use serde_json::Value;
 
-use super::auth::{Authenticator, Request};
+use super::auth::{Authenticator, Request, is_refusal};
 use crate::http::{self, Download, Http};
 use crate::store::{Blob, Digest, Store, Supplier};
-use crate::util::{Problem, WebUrl, text};
+use crate::util::{Problem, WebUrl};
 
 pub const ATTEMPTS: u32 = 6;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+
+/// The registry will not take this content, however often it is sent.
+#[derive(Debug, derive_more::Display)]
+pub struct Rejected(String);
+
+impl std::error::Error for Rejected {}
 
 pub struct Endpoint {
     http: Arc<Http>,
@@ -92,19 +97,14 @@ impl Endpoint {
     /// Turns a status that is no success into an error, with the registry's own reasons.
     pub fn accepted(&self, response: Response, what: &str) -> Result<Response> {
         let (host, status) = (&self.host, response.status());
-        match status {
-            _ if status.is_success() => return Ok(response),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(self.authenticator.refusal(status)),
-            _ => {}
+        if status.is_success() {
+            return Ok(response);
         }
-        let reply: Value =
-            http::body(response).ok().and_then(|body| serde_json::from_slice(&body).ok()).unwrap_or_default();
-        let reasons = reply["errors"].as_array().into_iter().flatten().filter_map(|error| error["message"].as_str());
-        let reasons = text::join(
-            reasons.take(3).map(|reason| format!(": {}", reason.escape_debug().take(300).collect::<String>())),
-            "",
-        );
-        bail!(Problem::failed(format!("{host} answered {status} to {what} in {}{reasons}", self.repository)))
+        if is_refusal(status) {
+            bail!(self.authenticator.refusal(response));
+        }
+        let message = format!("{host} answered {status} to {what} in {}{}", self.repository, http::reasons(response));
+        if matches!(status.as_u16(), 400 | 415 | 422) { bail!(Rejected(message)) } else { bail!(message) }
     }
 
     /// `None` if the repository does not have it.

@@ -4,6 +4,7 @@ mod auth;
 mod cache;
 mod destination;
 mod endpoint;
+mod logins;
 mod upload;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use crate::store::{Blob, Digest, Store, Supplier};
 pub use cache::Cache;
 pub use destination::{Artifact, Destination};
 use endpoint::Endpoint;
+pub use endpoint::Rejected;
 
 /// The repositories in which this machine has seen a blob, the latest first.
 fn known_repositories(store: &Store, blob: &Blob) -> Vec<String> {

@@ -107,7 +107,8 @@ impl Locker<'_> {
         }
         if assembly.tree.find(APT).is_none() {
             bail!(
-                Problem::failed("the base has no apt, so [apt] cannot be applied").hint("use a Debian or Ubuntu base")
+                Problem::failed("the base has no apt, so [apt] cannot be applied")
+                    .hint("take out [apt] and the `apt` tools of steps and builds, or use a Debian or Ubuntu base")
             );
         }
         let platform = lock.platform();

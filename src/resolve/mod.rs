@@ -17,7 +17,7 @@ use crate::machine::Machine;
 use crate::manifest::{Base, ImageSettings, Manifest};
 use crate::plan::budget;
 use crate::source::Place;
-use crate::util::files;
+use crate::util::{Problem, files};
 use crate::{layer, python};
 #[cfg(test)]
 pub use variables::expand_any;
@@ -58,6 +58,22 @@ impl Upgrade {
             tracing::warn!("the lock has no pin named `{name}` to upgrade");
         }
     }
+}
+
+/// Not every base has one.
+fn require_shells(lock: &Lock, tree: &layer::Tree) -> Result<()> {
+    let needs = [
+        ("/bin/bash", "steps and source builds", lock.tools().next().is_some()),
+        ("/bin/sh", "`commands` in [verify]", !lock.verify.commands.is_empty() && lock.steps.is_empty()),
+    ];
+    let has_apt_tools = lock.tools().any(|(_, debs, _)| debs.is_some());
+    if let Some((shell, work, _)) =
+        needs.iter().find(|(shell, _, is_needed)| *is_needed && !has_apt_tools && tree.find(shell).is_none())
+    {
+        let problem = Problem::failed(format!("the image has no {shell}, which {work} need"));
+        anyhow::bail!(problem.hint("do without those, or use a base that has it"));
+    }
+    Ok(())
 }
 
 pub struct Locker<'a> {
@@ -127,6 +143,7 @@ impl Locker<'_> {
             (lock.pip, lock.recipes) = (Some(plan), recipes);
             lock.steps.iter_mut().zip(step_tools).for_each(|(step, tools)| step.pip = tools);
         }
+        require_shells(&lock, &assembly.tree)?;
         budget::wheel_layers(&lock, deletes)?;
         Ok(lock)
     }

@@ -63,9 +63,12 @@ pub fn checkout(machine: &Machine, request: &Request) -> Result<Checkout> {
             let modules = settings(".gitmodules", request.with_submodules)?;
             for (path, commit) in submodules.into_iter().filter(|_| request.with_submodules) {
                 let keys = modules.iter().filter(|(_, value)| value.trim_end_matches('/') == path);
+                let mut sections = keys.filter_map(|(key, _)| key.strip_suffix(".path"));
+                let setting = |section: &str, key: &str| modules.get(&format!("{section}.{key}"));
+                let is_optional = |section: &str| setting(section, "update").is_some_and(|how| how == "none");
                 // git too leaves a folder empty that `.gitmodules` does not name.
-                if let Some(url) =
-                    keys.into_iter().find_map(|(key, _)| modules.get(&format!("{}.url", key.strip_suffix(".path")?)))
+                if let Some((section, url)) = sections.find_map(|section| Some((section, setting(section, "url")?)))
+                    && !(request.format.skips_optional_submodules && is_optional(section))
                 {
                     todo.push((format!("{prefix}{path}/"), remote.submodule(url)?, commit, depth + 1));
                 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Remote;
-use super::git_command::git;
+use super::git_command::{git, run};
 use crate::http::{self, Download};
 use crate::machine::Machine;
 use crate::store::{Blob, PARALLEL_TRANSFERS};
@@ -58,6 +58,7 @@ struct Object {
 /// `stated` is the server that the repository's `.lfsconfig` names.
 pub fn fetch(machine: &Machine, remote: &Remote, stated: Option<&str>, pointers: &[Pointer]) -> Result<()> {
     let missing: Vec<_> = pointers.iter().filter(|pointer| !machine.store.has(&pointer.blob)).collect();
+    let remote = &if missing.is_empty() { remote.clone() } else { rewritten(machine, remote)? };
     let absent = |pointer: &Pointer| {
         Problem::failed(format!("the LFS object of {} is missing ({})", pointer.path, pointer.blob.digest))
             .hint("have it pushed with `git lfs push --all`, or list only the files that you need in `lfs`")
@@ -94,6 +95,15 @@ pub fn fetch(machine: &Machine, remote: &Remote, stated: Option<&str>, pointers:
         })?;
     }
     Ok(())
+}
+
+/// Where git's `url.*.insteadOf` sends `remote`, as git-lfs follows that too. A mirror of mlimg's comes first.
+fn rewritten(machine: &Machine, remote: &Remote) -> Result<Remote> {
+    if matches!(remote, Remote::Local(_)) || matches!(remote, Remote::Web(url) if machine.http.mirrored(url)? != *url) {
+        return Ok(remote.clone());
+    }
+    let address = run(git(machine.store.neutral_folder()).args(["ls-remote", "--get-url", "--", &remote.to_string()]))?;
+    String::from_utf8(address)?.trim().parse()
 }
 
 fn server(remote: &Remote, stated: Option<&str>) -> Result<Action> {

@@ -13,6 +13,10 @@ use super::{Problem, WebUrl, text};
 pub struct Settings {
     /// The default Python index.
     pub index: Option<WebUrl>,
+    /// Indexes that answer 403 for a name that they lack.
+    pub bucket_indexes: Vec<WebUrl>,
+    /// The uv to resolve with, in place of the version that mlimg installs.
+    pub uv: Option<PathBuf>,
     /// A URL prefix, and the prefix to ask instead.
     pub mirrors: BTreeMap<WebUrl, WebUrl>,
     /// A container registry's host, and the `host[/prefix]` to try before it.

@@ -31,6 +31,7 @@ use crate::store::Digest;
 use crate::util::{Finding, Status, text};
 use entry_point::EntryPoint;
 pub use fleet::Fleet;
+use report::NoShell;
 pub use report::{Check, Checks, Report};
 use runtime::{Runtime, With};
 use smoke::Smoke;
@@ -95,7 +96,9 @@ impl Request {
         let (lock, mut checks) = (embedded.map(|embedded| &embedded.lock), Checks::default());
         let (wishes, image) = (self.wishes(lock), subject.map(|subject| subject.image));
         let (timeout, entry_point) = (self.timeout(&wishes), EntryPoint::default());
-        let mut verifier = Verifier { machine, runtime, lock, launch, image, wishes, timeout, entry_point };
+        let mut verifier =
+            Verifier { machine, runtime, lock, launch, image, wishes, timeout, entry_point, has_shell: true };
+        verifier.has_shell = verifier.run(["/bin/sh", "-c", ":"])?.code != Some(127);
         verifier.try_entry_point(&mut checks)?;
         let Hardware { gpus, driver, .. } = verifier.check(&mut checks, self.gpus.is_some())?;
         for key in embedded.iter().flat_map(|embedded| &embedded.unknown) {
@@ -132,6 +135,7 @@ struct Verifier<'a> {
     wishes: Verify,
     timeout: Duration,
     entry_point: EntryPoint,
+    has_shell: bool,
 }
 
 impl Verifier<'_> {
@@ -139,7 +143,9 @@ impl Verifier<'_> {
         let words: Vec<String> = self.image.map(|image| image.setting("Entrypoint")).unwrap_or_default();
         let run = |command: &[String], patience| self.runtime.run(self.machine, command, With::Nothing, patience);
         if !words.is_empty() {
-            checks.add("entry point", || self.entry_point.adopt(&words, run))?;
+            checks.add("entry point", || {
+                if self.has_shell { self.entry_point.adopt(&words, run) } else { Err(NoShell.into()) }
+            })?;
         }
         Ok(())
     }
@@ -222,6 +228,9 @@ impl Verifier<'_> {
             && self.image.is_some_and(|image| image.environment().contains_key("BASH_ENV"));
         let bash = ["/bin/bash", "-c", r#"exec "$@""#, "bash"].into_iter().filter(|_| needs_bash).map(str::to_owned);
         let command: Vec<_> = bash.chain(command.into_iter().map(Into::into)).collect();
+        if !self.has_shell && command.iter().take(2).any(|word| word == "/bin/sh" || word == "env") {
+            return Err(NoShell.into());
+        }
         self.entry_point.run(&command, |command| self.runtime.run(self.machine, command, with, self.timeout))
     }
 
@@ -230,8 +239,12 @@ impl Verifier<'_> {
     }
 
     fn user(&self) -> Result<Finding> {
+        const IN_SHELL: &str = r#"{ id -un || :; } && : >"$HOME/.mlimg-verify" && rm "$HOME/.mlimg-verify""#;
+        const IN_PYTHON: &str = "import os, pwd, tempfile
+print(pwd.getpwuid(os.getuid()).pw_name); tempfile.TemporaryFile(dir=os.environ['HOME'])";
+        let by_python = !self.has_shell && self.lock.is_some_and(|lock| lock.pip.is_some());
         let output =
-            self.run(["/bin/sh", "-c", r#"{ id -un || :; } && : >"$HOME/.mlimg-verify" && rm "$HOME/.mlimg-verify""#])?;
+            self.run(if by_python { [self.python(), "-c", IN_PYTHON] } else { ["/bin/sh", "-c", IN_SHELL] })?;
         if !output.succeeded() {
             return report::finding(&output);
         }

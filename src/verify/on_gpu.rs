@@ -20,7 +20,10 @@ pub fn require_gpus(facts: &Facts) -> Result<()> {
             "the image sees no NVIDIA GPU: {}",
             hardware.error.as_deref().unwrap_or("CUDA counts none")
         ));
-        bail!(problem.hint("run this on a GPU machine, in a job or container that was given GPUs; check --gpus and CUDA_VISIBLE_DEVICES"));
+        bail!(problem.hint(match &hardware.unseen {
+            Some(folder) => format!("the driver is in {folder}: add `LD_LIBRARY_PATH = \"{folder}:$LD_LIBRARY_PATH\"` to `env` in [image]"),
+            None => "run this on a GPU machine, in a job or container that was given GPUs; check --gpus and CUDA_VISIBLE_DEVICES. On a cluster, a runtimeClassName goes in --job-patch".into(),
+        }));
     }
     Ok(())
 }

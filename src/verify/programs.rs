@@ -38,6 +38,7 @@ done | while IFS= read -r found; do
     file=${found%%:1:*}
     [ ! -x "$file" ] || { why=$(interpreter "${found#*:1:}"); [ -z "$why" ] || printf '%s\t%s\n' "$file" "$why"; }
 done"##;
+const REAL_PATH: &str = "import os, sys; print(os.path.realpath(sys.argv[1]))";
 const SEARCH_PATH: &str =
     "import os, sys; print(sys.executable, sys.implementation.cache_tag, *map(os.path.realpath, sys.path), sep='\\n')";
 
@@ -101,11 +102,12 @@ impl Verifier<'_> {
 
     pub(super) fn python_on_path(&self, plan: &Plan) -> Result<Finding> {
         let (locked, found) = (&plan.python, self.run(["python3", "-c", SEARCH_PATH])?);
-        let (said, site) = (found.text()?, self.script(r#"cd -P "$1" && pwd"#, &[&locked.purelib])?);
+        let (said, site) =
+            (found.text()?, self.run([&locked.executable, "-S", "-c", REAL_PATH, &locked.purelib])?.text()?);
         let lines: Vec<_> = said.lines().collect();
         let fault = match lines[..] {
             [program, tag, ref path @ ..] if found.succeeded() => {
-                if tag == locked.cache_tag && (site.is_empty() || path.contains(&site.as_str())) {
+                if tag == locked.cache_tag && path.contains(&site.trim_end()) {
                     return Ok(Finding::passed(format!("{program} sees the locked packages")));
                 }
                 format!(

@@ -31,6 +31,12 @@ pub fn finding(output: &Output) -> Result<Finding> {
     Ok(Finding { log, ..finding })
 }
 
+#[derive(Debug, derive_more::Display)]
+#[display("the image has no /bin/sh")]
+pub struct NoShell;
+
+impl std::error::Error for NoShell {}
+
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: String,
@@ -50,6 +56,7 @@ impl Checks {
             Err(error) if Problem::is_the_machines(&error) => {
                 return Err(error);
             }
+            Err(error) if error.is::<NoShell>() => Finding::not_run(NoShell.to_string()),
             result => result.unwrap_or_else(|error| Finding::of_error(&error)),
         };
         let has_passed = finding.has_passed();

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use indicatif::HumanBytes;
+use oci_spec::distribution::Reference;
 use serde::Serialize;
 
 use super::{locks, verify};
@@ -29,6 +30,8 @@ pub struct Request<'a> {
     pub verify: bool,
     pub output: &'a Option<FileForm>,
     pub load: bool,
+    /// What to load it as, in place of its own name.
+    pub names: &'a [String],
     pub push: Option<Push>,
     pub attests: bool,
 }
@@ -51,6 +54,7 @@ impl Built {
 
 impl Request<'_> {
     pub fn run(&self, machine: &mut Machine) -> Result<Built> {
+        let names = self.names_in_docker()?;
         let (store, engine) = (machine.store, self.load.then(Engine::connect).transpose()?);
         let (lock, folder) =
             match (self.file, self.bundle.as_ref().map(|path| bundle::import(store, path)).transpose()?) {
@@ -68,7 +72,7 @@ impl Request<'_> {
                     text::tail(&differing_files(machine, &image, &Image::read(store, &again)?)?.join("\n"), usize::MAX);
                 let problem =
                     Problem::failed(format!("a second build gave {again}, not {digest}. These files differ:\n{files}"));
-                bail!(problem.hint("a step, a source build or a maintainer script writes a time or random bytes"));
+                bail!(problem.hint("a step, a source build or a maintainer script writes a time or random bytes: have a step fix or delete those files"));
             }
             tracing::info!("A second build gave the same digest");
         }
@@ -85,14 +89,37 @@ impl Request<'_> {
                 tracing::info!("Wrote {destination}");
             }
             if let Some(engine) = engine {
-                engine.load(store, &digest, Some(&format!("{name}:latest")))?;
-                tracing::info!("Loaded {name}:latest into Docker");
+                let names = if names.is_empty() { vec![format!("{name}:latest")] } else { names };
+                let id = engine.load(store, &digest, Some(&names[0]))?;
+                names[1..].iter().try_for_each(|name| engine.tag(&id, name))?;
+                tracing::info!("Loaded {} into Docker", names.join(", "));
             }
             if let Some(push) = &self.push {
                 push.finish(machine, &[(digest, image)], self.attests)?;
             }
         }
         Ok(Built { name, digest, layers, size, verify: report, uploaded: self.push.as_ref().map(Push::uploaded) })
+    }
+
+    /// Each with its tag.
+    fn names_in_docker(&self) -> Result<Vec<String>> {
+        if !self.load && !self.names.is_empty() {
+            bail!(Problem::usage("--tag needs --push or --load"));
+        }
+        let with_tag = |name: &String| match name.parse::<Reference>() {
+            Ok(reference) if reference.digest().is_none() => {
+                Ok(if name.rsplit('/').next().is_some_and(|last| last.contains(':')) {
+                    name.clone()
+                } else {
+                    format!("{name}:latest")
+                })
+            }
+            _ => bail!(
+                Problem::usage(format!("`{name}` is not an image's name"))
+                    .hint("write NAME[:TAG], with NAME in lower case")
+            ),
+        };
+        self.names.iter().map(with_tag).collect()
     }
 
     /// Sends each layer while the next is made.

@@ -56,6 +56,6 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     blobs
         .iter()
         .map(|blob| blob.digest.hex())
-        .chain(NAMING.into_iter().chain(["image", "seen", "step", "backend"]).map(str::to_owned))
+        .chain(NAMING.into_iter().chain(["image", "verdict", "seen", "step", "backend"]).map(str::to_owned))
         .collect()
 }

@@ -9,43 +9,57 @@ use crate::docker::Engine;
 use crate::gpu::{Access, Selection};
 use crate::machine::Machine;
 use crate::sandbox::Resource;
-use crate::util::{Finding, Problem, text};
+use crate::util::{Finding, Problem, Status, text};
 use crate::verify::{Check, Checks};
+
+/// A name, what needs it, and the check.
+type Look<'a> = (&'a str, &'a str, &'a dyn Fn() -> Result<String>);
 
 /// The checks, and whether the sandbox works, which alone is needed for everything.
 pub fn examine(machine: &Machine) -> (Checks, bool) {
     let (sandbox, store) = (&machine.sandbox, machine.store);
     let memlock = rustix::process::getrlimit(Resource::Memlock.kind()).maximum;
-    let looks: [(&str, &dyn Fn() -> Result<String>); 9] = [
-        ("sandbox", &|| sandbox.try_out().map(|()| "namespaces and overlays work".into())),
-        ("apt and layer steps", &|| sandbox.require_many_ids("such work").map(|()| "files can have any owner".into())),
-        ("store", &|| Ok(format!("{} free in {}", HumanBytes(store.free_space()?), store.folder("").display()))),
-        ("Python, to lock [pip]", &|| said("python3", &["--version"], "install python3 with pip, or uv")),
-        ("git, for git sources", &|| said("git", &["--version"], "install git")),
-        ("Docker", &|| Ok(format!("engine {}", Engine::connect()?.version()?))),
-        ("GPU access", &|| Ok(format!("through {}", Access::find(&machine.settings, &Selection::new(&[])?)?.origin))),
-        ("GPUs and driver", &|| {
-            said(
-                "nvidia-smi",
-                &["--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"],
-                "it comes with the driver",
-            )
+    let python = || {
+        let pip = said("python3", &["-c", "import pip, sys; print('Python', sys.version.split()[0], 'with pip')"], "");
+        pip.or_else(|_| said("uv", &["--version"], "install `python3-pip`, or uv"))
+    };
+    let query = ["--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"];
+    // All but the first two may be missing on a machine that is fine for its work.
+    let looks: [Look; 10] = [
+        ("sandbox", "", &|| sandbox.try_out().map(|()| "namespaces and overlays work".into())),
+        ("store", "", &|| Ok(format!("{} free in {}", HumanBytes(store.free_space()?), store.folder("").display()))),
+        ("apt and layer steps", "[apt], `bootstrap` and steps that make a layer", &|| {
+            sandbox.require_many_ids("such work").map(|()| "files can have any owner".into())
         }),
-        ("memlock", &|| match memlock {
+        ("Python, to lock [pip]", "locking [pip]", &python),
+        ("git, for git sources", "git sources and patches", &|| said("git", &["--version"], "install git")),
+        ("gpgv", "`bootstrap`", &|| {
+            Ok(said("gpgv", &["--version"], "install the `gpgv` package")?.lines().take(1).collect())
+        }),
+        ("Docker", "--load and --runtime docker", &|| Ok(format!("engine {}", Engine::connect()?.version()?))),
+        ("GPU access", "--gpu", &|| {
+            Ok(format!("through {}", Access::find(&machine.settings, &Selection::new(&[])?)?.origin))
+        }),
+        ("GPUs and driver", "--gpu", &|| said("nvidia-smi", &query, "on a GPU machine, install NVIDIA's driver")),
+        ("memlock", "RDMA between GPUs, and a [run] that asks for more", &|| match memlock {
             None => Ok("the hard limit is unlimited".into()),
-            Some(bytes) => bail!(
-                Problem::machine(format!("the hard limit is {}, and RDMA needs far more", HumanBytes(bytes)))
-                    .hint("raise it in /etc/security/limits.conf")
-            ),
+            Some(bytes) => {
+                bail!(Problem::machine(format!("the hard limit is {}", HumanBytes(bytes))).hint(
+                    "on a GPU machine, add `* - memlock unlimited` to /etc/security/limits.conf and log in again"
+                ))
+            }
         }),
     ];
-    let check = |(name, look): (&str, &dyn Fn() -> Result<String>)| {
+    let check = |(name, needs, look): Look| {
         let started = std::time::Instant::now();
-        let finding = look().map_or_else(|error| Finding::of_error(&error), Finding::passed);
+        let mut finding = look().map_or_else(|error| Finding::of_error(&error), Finding::passed);
+        if !finding.has_passed() && !needs.is_empty() {
+            (finding.status, finding.detail) = (Status::NotRun, format!("needed only for {needs}: {}", finding.detail));
+        }
         Check { name: name.into(), finding, seconds: started.elapsed().as_secs_f64() }
     };
     let checks = Checks(looks.map(check).into());
-    let ok = checks.0[0].finding.has_passed();
+    let ok = checks.count(Status::Failed) == 0;
     (checks, ok)
 }
 

@@ -11,7 +11,7 @@ use crate::installed;
 use crate::lockfile::place;
 use crate::machine::Machine;
 use crate::store::Digest;
-use crate::util::Problem;
+use crate::util::{Problem, text};
 
 pub fn reference(text: &str) -> Result<Reference> {
     match text.parse()? {
@@ -37,6 +37,7 @@ pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
             let (lock, folder) = locks::find(machine, Path::new(file), true)?;
             Location::Digest(crate::build::build(machine, &lock, &folder, None)?)
         }
+        Some(text) if let Some(problem) = taken_for_a_file(machine, text) => bail!(problem),
         Some(text) => match text.parse().map_err(|error| Problem::usage(format!("{error}")))? {
             Location::Name(name, _) if let Some(digest) = of_this_folder(machine, &name)? => Location::Digest(digest),
             other => other,
@@ -45,7 +46,41 @@ pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
             Problem::usage("no image has been built from this folder").hint("name one, or run `mlimg build` first")
         })?),
     };
-    machine.locate(&location, Platform::HOST, Path::new("."))
+    machine.locate(&location, Platform::HOST, Path::new(".")).map_err(|error| {
+        let Some(name) = named.filter(|name| !name.contains(['/', ':'])) else { return error };
+        let built = names::all(machine.store);
+        let meant = text::closest(name, built.iter().map(|named| named.name.as_str())).filter(|meant| *meant != name);
+        match meant {
+            Some(meant) => Problem::of(&error).hint(format!("did you mean the built image `{meant}`?")).into(),
+            None if built.iter().any(|named| named.name == name) => error,
+            None => Problem::of(&error)
+                .hint("no built image has that name, so Docker Hub was asked; `mlimg images` lists them")
+                .into(),
+        }
+    })
+}
+
+/// For a name that looks like a file's, which is never looked for in a registry.
+fn taken_for_a_file(machine: &Machine, named: &str) -> Option<Problem> {
+    let (path, is_bare) = (Path::new(named), !named.contains(['/', ':']));
+    let ending = path.extension().and_then(|ending| ending.to_str()).filter(|_| !named.contains(':'));
+    let is_archive = ending.is_some_and(|ending| ["tar", "tgz", "gz", "zst", "xz"].contains(&ending));
+    let looks_so = path.is_file() || is_archive || named.starts_with(['.', '/', '~']) || (is_bare && ending.is_some());
+    let is_layout = path.join("oci-layout").exists();
+    if !(looks_so || is_layout)
+        || names::seen_from(machine.store, named, Path::new(".")).is_ok_and(|built| built.is_some())
+    {
+        return None;
+    }
+    let meant = match place::nearest(path) {
+        _ if is_layout => format!("oci:{named}"),
+        _ if is_archive => format!("oci-archive:{named}"),
+        Some(file) => file.display().to_string(),
+        None => "NAME.lock`, `oci:DIR` or `oci-archive:FILE".into(),
+    };
+    Some(
+        Problem::usage(format!("`{named}` looks like a file, and is no image's name")).hint(format!("write `{meant}`")),
+    )
 }
 
 /// Fails if a manifest here has this name and no image yet, since any other image of that name is not what is meant.

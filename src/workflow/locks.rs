@@ -76,6 +76,12 @@ pub fn find(machine: &Machine, named: &Path, locked: bool) -> Result<(Lock, Path
         let manifest = Manifest::read(&files::relative_to(Path::new("."), &manifest)?, lock.format())?;
         return Ok((Project { manifest, path, lock: Some(lock) }.fresh_lock()?, folder));
     }
+    if let Some(meant) = place::nearest(named).filter(|_| !named.is_file()) {
+        bail!(
+            Problem::usage(format!("there is no file {}", named.display()))
+                .hint(format!("did you mean `{}`?", meant.display()))
+        );
+    }
     let project = Project::open(named, place::of_manifest(named, None))?;
     let lock = match project.fresh_lock() {
         Ok(lock) => lock,

@@ -5,6 +5,7 @@ pub mod build;
 pub mod cache;
 pub mod doctor;
 pub mod images;
+pub mod list;
 pub mod locks;
 pub mod push;
 pub mod verify;

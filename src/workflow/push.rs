@@ -29,7 +29,7 @@ pub fn start(
     }
     machine.is_lazy = !references.is_empty();
     let tagged = |tag: &String| {
-        let first = references.first().ok_or_else(|| Problem::usage("--tag needs --push"))?;
+        let first = &references[0];
         let text = format!("{}/{}:{tag}", first.registry(), first.repository());
         text.parse()
             .ok()

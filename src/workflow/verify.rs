@@ -86,12 +86,16 @@ pub fn run(
         let fleet = on_cluster(machine, request, named, cluster)?;
         (serde_json::to_value(&fleet)?, render::fleet(&fleet), Some(fleet.digest), fleet.nodes)
     } else if cluster.is_configured() {
-        bail!(Problem::usage("--nodes, --namespace, --context and --pull-secret need `--runtime kubernetes`"));
+        bail!(Problem::usage(
+            "--nodes, --namespace, --context, --pull-secret and --job-patch need `--runtime kubernetes`"
+        ));
     } else {
         let report = on_this_machine(machine, request, runtime, named)?;
         (serde_json::to_value(&report)?, render::table(&report), report.digest, vec![report])
     };
-    digest.iter().try_for_each(|digest| remember_report(machine, digest, &table))?;
+    digest
+        .iter()
+        .try_for_each(|digest| remember_report(machine, digest, &table, reports.iter().all(|report| report.ok)))?;
     Ok(Outcome { document, table, digest, reports })
 }
 
@@ -103,8 +107,13 @@ fn now() -> String {
     format!("{:.0}", jiff::Timestamp::now())
 }
 
-fn remember_report(machine: &Machine, digest: &Digest, table: &str) -> Result<()> {
+fn remember_report(machine: &Machine, digest: &Digest, table: &str, has_passed: bool) -> Result<()> {
+    machine.store.remember("verdict", digest, &has_passed)?;
     machine.store.remember("report", digest, &format!("{}\n{table}", now()))
+}
+
+pub fn has_passed(machine: &Machine, digest: &Digest) -> Option<bool> {
+    machine.store.recall("verdict", digest)
 }
 
 pub fn latest_report(machine: &Machine, digest: &Digest) -> Option<String> {
@@ -169,5 +178,5 @@ pub fn before_publishing(machine: &Machine, subject: Subject) -> Result<Report> 
     } else {
         tracing::error!("{table}")
     }
-    remember_report(machine, &subject.digest, &table).map(|()| report)
+    remember_report(machine, &subject.digest, &table, report.ok).map(|()| report)
 }

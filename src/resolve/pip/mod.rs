@@ -15,11 +15,13 @@ use anyhow::{Context as _, Result, bail};
 use super::{Locker, sources};
 use crate::assemble::Assembly;
 use crate::lockfile::{Lock, Recipe};
+use crate::machine::Machine;
+use crate::manifest::Pip;
 use crate::manifest::PipInputs;
 use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::uv::Question;
-use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet};
+use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet, configured};
 use crate::sandbox::require_runnable;
 use crate::util::{Problem, files, text};
 use base::BasePackages;
@@ -60,6 +62,8 @@ pub fn resolve(
     require_runnable(lock.platform())?;
     let (machine, wishes) = (locker.machine, &locker.manifest.sections.pip);
     let inventory = &Inventory::of(machine, &assembly.image, wishes.python.as_deref().unwrap_or("python3"))?;
+    inventory.require_importable(machine, &assembly.image)?;
+    warn_of_unused_indexes(machine, wishes, &inputs);
     let (base, indexes, mut projects) =
         (&BasePackages::new(wishes, inventory), &Indexes::new(machine), BTreeMap::new());
     let (none_yet, inputs) = (&BTreeMap::new(), &inputs);
@@ -78,6 +82,23 @@ pub fn resolve(
         projects.insert(requirement.name.clone(), (offer, metadata));
     }
     Context { inputs: &named, projects: &projects, ..context }.resolve()
+}
+
+/// Searching them unasked would make a lock depend on the machine.
+fn warn_of_unused_indexes(machine: &Machine, wishes: &Pip, inputs: &PipInputs) {
+    let options = &inputs.requirements;
+    if options.no_index || options.index.is_some() || machine.settings.index.is_some() {
+        return;
+    }
+    let used: Vec<_> = wishes.extra_index.iter().map(|index| &index.url).chain(&options.extra_indexes).collect();
+    for url in configured::extra_indexes(machine.store) {
+        if used.iter().all(|other| other.as_folder() != url.as_folder()) {
+            tracing::warn!(
+                "this machine's pip or uv also searches {url}, which mlimg does not. To take packages from it, add:\n\
+                 [[pip.extra-index]]\nurl = \"{url}\"\npackages = [\"NAME\"]"
+            );
+        }
+    }
 }
 
 impl<'a> Context<'a> {

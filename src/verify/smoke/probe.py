@@ -27,6 +27,8 @@ PACKAGES = {
     "transformers": None,
 }
 FATBIN_MAGIC = 0xBA55ED50
+# By two bits of an entry's flags, as nvcc 12.9 sets them for sm_100a and sm_100f.
+SUFFIXES = {1: "a", 2: "f"}
 
 
 def folder_of(module: str) -> Path | None:
@@ -58,9 +60,9 @@ def kernel_section(file: BinaryIO) -> range:
     return range(0)
 
 
-def compiled_for(library: Path) -> dict[str, list[int]] | None:
+def compiled_for(library: Path) -> dict[str, list[str]] | None:
     """The architectures of the machine code and of the PTX in a library's fat binaries."""
-    found: dict[int, Counter[int]] = {1: Counter(), 2: Counter()}
+    found: dict[int, Counter[str]] = {1: Counter(), 2: Counter()}
     with suppress(OSError, struct.error, IndexError), library.open("rb") as file:
         section = kernel_section(file)
         position = section.start
@@ -71,10 +73,11 @@ def compiled_for(library: Path) -> dict[str, list[int]] | None:
                 continue
             entry, position = position + header, position + max(header, 16) + size
             while entry < position:
-                kind, entry_header, entry_size, architecture = read(
-                    file, entry, "<H2xIQ12xI"
+                kind, entry_header, entry_size, number, flags = read(
+                    file, entry, "<H2xIQ12xI8xQ"
                 )
-                found.get(kind, Counter())[architecture] += 1
+                suffix = SUFFIXES.get(flags >> 20 & 3, "") if entry_header >= 48 else ""
+                found.get(kind, Counter())[f"{number}{suffix}"] += 1
                 entry += max(entry_header, 32) + entry_size
     # Prebuilt parts bring a few kernels for architectures that the rest was not compiled for.
     least = max((found[1] | found[2]).values(), default=0) / 10
@@ -120,7 +123,10 @@ def hardware() -> dict[str, object]:
     try:
         driver = Driver()
     except OSError as error:
-        return {"error": str(error)}
+        # GKE mounts the driver there, and leaves the search path to the image.
+        unseen = Path("/usr/local/nvidia/lib64")
+        is_there = (unseen / "libcuda.so.1").exists()
+        return {"error": str(error), "unseen": str(unseen) if is_there else None}
     found: dict[str, object] = {"driver": driver_release()}
     found["library"] = next(
         iter(re.findall(r"/\S*libcuda\.so\S*", Path("/proc/self/maps").read_text())),
