@@ -1,5 +1,5 @@
 # Builds images/app.toml, proves it on a GPU, and only then tags and signs it.
-# Set the variable MLIMG_GIT to mlimg's repository, and MLIMG_REV to a commit of it.
+# For OWNER/mlimg, write the repository that has mlimg's releases.
 name: image
 
 on:
@@ -18,27 +18,18 @@ jobs:
       image: ${{ steps.build.outputs.image }}
     steps:
       - uses: actions/checkout@v4
-      - &install
-        run: cargo install --locked --git "$MLIMG_GIT" --rev "$MLIMG_REV" mlimg
-        env:
-          MLIMG_GIT: ${{ vars.MLIMG_GIT }}
-          MLIMG_REV: ${{ vars.MLIMG_REV }}
       - &login
         uses: docker/login-action@v3
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - name: Allow the sandbox
-        run: |
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-          sudo apt-get install -y uidmap
-      - run: mlimg lock images/app.toml --check
       - id: build
-        run: |
-          repository=ghcr.io/${GITHUB_REPOSITORY,,}
-          digest=$(mlimg build images/app.toml --locked --verify --push "$repository:$GITHUB_SHA" --cache "$repository-cache")
-          echo "image=$repository@$digest" >>"$GITHUB_OUTPUT"
+        uses: OWNER/mlimg@v0.1.0
+        with:
+          manifest: images/app.toml
+          push: ghcr.io/${{ github.repository }}:${{ github.sha }}
+          free-disk-space: true
 
   publish:
     needs: build
@@ -47,7 +38,7 @@ jobs:
     env:
       IMAGE: ${{ needs.build.outputs.image }}
     steps:
-      - *install
+      - uses: OWNER/mlimg@v0.1.0
       - *login
       - run: mlimg verify "$IMAGE" --gpu --attach --junit gpu.xml
       - uses: actions/upload-artifact@v4

@@ -1,4 +1,4 @@
-# Opens a pull request each week with the newest pins. The variables are as in image.yml.
+# Opens a pull request each week with the newest pins. OWNER is as in image.yml.
 name: upgrade
 
 on:
@@ -15,14 +15,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: cargo install --locked --git "$MLIMG_GIT" --rev "$MLIMG_REV" mlimg
-        env:
-          MLIMG_GIT: ${{ vars.MLIMG_GIT }}
-          MLIMG_REV: ${{ vars.MLIMG_REV }}
-      - name: Allow the sandbox
-        run: |
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-          sudo apt-get install -y uidmap
+      - uses: OWNER/mlimg@v0.1.0
       # Lines start with +, - or ~, which a diff block colours.
       - run: (echo '```diff' && mlimg lock images/app.toml --upgrade && echo '```') >"$RUNNER_TEMP/changes.md"
       - uses: peter-evans/create-pull-request@v7

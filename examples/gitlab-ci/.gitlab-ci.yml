@@ -1,5 +1,6 @@
 # Builds images/app.toml, proves it on a GPU, and only then tags and signs it. A schedule upgrades the pins.
 # The runners are shell executors that have mlimg and cosign; a Docker executor must be privileged.
+# GitLab's registry may refuse the SBOMs and the cache, which is a warning. It would refuse `verify --attach` too.
 stages: [build, publish]
 
 default:
@@ -27,7 +28,7 @@ publish:
     SIGSTORE_ID_TOKEN:
       aud: sigstore
   script:
-    - mlimg verify "$IMAGE" --gpu --attach --junit gpu.xml
+    - mlimg verify "$IMAGE" --gpu --junit gpu.xml
     - cosign sign --yes "$IMAGE"
     - mlimg push "$IMAGE" "$CI_REGISTRY_IMAGE:latest" --no-attestations
   artifacts:
