@@ -25,6 +25,21 @@ wait
 kubectl patch node real --subresource status --patch '{"status": {"capacity": {"nvidia.com/gpu": "2"}}}'
 kubectl wait node/real --timeout 120s --for 'jsonpath={.status.allocatable.nvidia\.com/gpu}=2'
 verify fleet $image --gpu --nodes pool=test --timeout 40 --junit fleet.xml
+
+# A tainted node whose driver is where GKE puts it, checked with only a service account's files, as from a pod.
+$MLIMG build gke.toml --push $image:gke
+kubectl taint node real pool=gpu:NoSchedule
+echo '{"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}, "handler": "runc"}' | kubectl create -f -
+printf 'spec:\r\n  template:\r\n    spec:\r\n      runtimeClassName: nvidia\r\n      tolerations: [{key: pool, operator: Exists}]\r\n' >patch.yml
+(
+    setting() { kubectl config view --raw --output "jsonpath={$1}"; }
+    account=/var/run/secrets/kubernetes.io/serviceaccount; server=$(setting '.clusters[0].cluster.server'); server=${server#*//}
+    mkdir -p $account; setting '.users[0].user.token' >$account/token; printf default >$account/namespace
+    openssl s_client -showcerts -connect $server </dev/null 2>/dev/null | sed -n '/BEGIN CERT/,/END CERT/p' >$account/ca.crt
+    export KUBECONFIG= HOME=$PWD/nowhere KUBERNETES_SERVICE_HOST=${server%:*} KUBERNETES_SERVICE_PORT=${server#*:}
+    verify gke $image:gke --gpu --job-patch patch.yml --timeout 60
+)
+kubectl taint node real pool-
 left >left
 
 $MLIMG verify --runtime kubernetes $image --gpu --nodes kubernetes.io/hostname=real &
@@ -54,6 +69,10 @@ fn nodes_are_checked_or_explained_and_nothing_is_left() {
     let driver = "[[copy]]\nfrom = \"host/usr/lib64\"\nto = \"/opt/driver\"\n[image.env]\nFAULT = \"no-nodes\"\nLD_LIBRARY_PATH = \"/opt/driver\"";
     let rest = "[user]\nname = \"me\"\n[run]\nshm-size = \"96MiB\"\n[verify]\ncommands = [\"echo \\\"it's\\\" $USER\"]";
     project.manifest(&DEBIAN.folder, &format!("{driver}\n{rest}"));
+    project.write(
+        "gke.toml",
+        "base.image = 'oci:base'\ncopy = [{ from = 'host/usr/lib64', to = '/usr/local/nvidia/lib64' }]",
+    );
     project.write("mirror.toml", "[registries]\n\"127.0.0.1:1\" = \"127.0.0.1:5000\"");
     project.write("script.sh", SCRIPT);
     let cluster = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/support/cluster.sh");
@@ -73,6 +92,7 @@ fn nodes_are_checked_or_explained_and_nothing_is_left() {
     contains(&project.read("pull"), &["the node cannot pull the image", "--pull-secret", "exit 1"]);
     contains(&project.read("fleet"), &["FAILED   ghost", "passed   real   2 x ", "cannot be scheduled", "exit 1"]);
     contains(&project.read("fleet.xml"), &["app on ghost", "app on real", "GPU: kernel"]);
+    contains(&project.read("gke"), &["LD_LIBRARY_PATH = \"/usr/local/nvidia/lib64:"]);
     let pods: Value = serde_json::from_str(&project.read("pods.json")).unwrap();
     let container = &pods["items"][0]["spec"]["containers"][0];
     assert_eq!(container["image"], format!("127.0.0.1:5000/app@{}", digest.trim()));

@@ -193,3 +193,38 @@ fn an_extension_for_another_torch_fails_without_a_gpu() {
         .says(&["flash/_C.abi3.so was built for another torch: it needs _ZN3c103OldEv", "from-image"]);
     assert!(!outcome.stderr.contains("good/_C"));
 }
+
+#[test]
+fn code_for_one_architecture_or_family_counts_only_there() {
+    need!("gcc", "nvcc");
+    let project = Project::new();
+    for (target, gpu, code) in [
+        ("100a", "100", 0),
+        ("100a", "103", 1),
+        ("100f", "103", 0),
+        ("100f", "120", 1),
+        ("90a", "100", 1),
+        ("90", "100", 0),
+    ] {
+        let compile = format!(
+            r#"printf '.version 8.8\n.target sm_{target}\n.address_size 64\n.visible .entry k() {{ ret; }}\n' >k.ptx
+            nvcc -fatbin -gencode 'arch=compute_{target},code=[sm_{target},compute_{target}]' k.ptx
+            printf '.section .nv_fatbin,"a"\n.incbin "k.fatbin"\n' | gcc -xassembler - -shared -nostdlib -Wl,-z,noexecstack -o library"#
+        );
+        project.shell(&compile).ok();
+        let library = std::fs::read(project.path("library")).unwrap();
+        Wheel::new("torch", "2").file("torch/lib/libtorch_cuda.so", library).save(&project);
+        project.pip(&DEBIAN.folder, &format!("wheels = ['wheels/*.whl']\n[verify.gpu]\narchitectures = ['{gpu}']"));
+        let words = if code == 0 { "passed   architectures" } else { "torch has no code for" };
+        project.mlimg("build app.toml --verify").exits(code).says(&[words]);
+    }
+}
+
+#[test]
+fn all_of_wsls_driver_folder_is_shown() {
+    need!("gcc", "root");
+    let (project, _) = machine("");
+    project.shell("cd host; rm dev/*; touch dev/dxg; mkdir -p usr/lib/wsl/drivers/a; mv usr/lib64 usr/lib/wsl/lib; touch usr/lib/wsl/drivers/a/nvcubins.bin usr/lib/wsl/lib/libdxcore.so").ok();
+    let look = "ls /dev/dxg /usr/lib/wsl/drivers/a/nvcubins.bin /usr/lib/wsl/lib/libdxcore.so; /sbin/ldconfig -p | grep libcuda; ! touch /usr/lib/wsl/lib/a";
+    project.mlimg(&format!("run --gpu -- sh -ec '{look}'")).exits(0).says(&["=> /usr/lib/wsl/lib/libcuda.so.1"]);
+}

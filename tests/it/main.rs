@@ -1,10 +1,13 @@
 //! The real binary against real dpkg, uv, pip, docker-registry, Docker and podman.
 
+mod action;
 mod apt;
+mod apt_hosts;
 mod bases;
 mod bundles;
 mod cluster;
 mod copies;
+mod daily_use;
 mod damage;
 mod diff;
 mod docker;
@@ -14,10 +17,12 @@ mod indexes;
 mod init;
 mod inspect;
 mod llama2;
+mod logins;
 mod malformed;
 mod manifests;
 mod mission;
 mod names;
+mod other_bases;
 mod outputs;
 mod pip_parity;
 mod publish;

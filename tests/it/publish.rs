@@ -191,11 +191,3 @@ fn images_for_two_platforms_become_one_index_and_zstd_is_repeatable() {
     );
     project.shell(&script).exits(0).says(&["arm64\n", "tar+zstd", "tar+gzip"]);
 }
-
-#[test]
-fn the_example_workflows_pass_actionlint() {
-    need!("actionlint");
-    Project::new().shell(concat!("actionlint '", env!("CARGO_MANIFEST_DIR"), "'/examples/github-actions/*.yml")).ok();
-    let pipeline: Value = serde_saphyr::from_str(include_str!("../../examples/gitlab-ci/.gitlab-ci.yml")).unwrap();
-    assert!(pipeline["build"]["script"].is_array());
-}

@@ -153,3 +153,18 @@ fn requirements_and_wheels_are_read_out_of_sources() {
     project.mlimg("build app.lock").ok();
     assert_eq!(project.inside("python3 -c 'import inner, direct, listed; print(listed.VERSION)'"), "1");
 }
+
+#[test]
+fn lfs_follows_gits_rewrites_and_an_optional_submodule_stays_empty() {
+    need!("git", "git-lfs");
+    let mut project = Project::new();
+    let script = "git lfs track '*.so'; echo $PWD >big.so; submodule private ../absent.git 1111111111111111111111111111111111111111
+        git config -f .gitmodules submodule.private.update none";
+    commit(&project, "a.git", script);
+    let server = serve(&project, None);
+    project.write("gitconfig", format!("[url \"{}/\"]\ninsteadOf = https://git.invalid/", server.url));
+    project.variables.push(("GIT_CONFIG_GLOBAL", project.path("gitconfig").display().to_string()));
+    copying(&project, "git = \"https://git.invalid/a.git\"");
+    project.mlimg("lock app.toml").ok();
+    crate::support::contains(&project.read("app.lock"), &["git = \"https://git.invalid/a.git\"", "\"big.so\" = "]);
+}

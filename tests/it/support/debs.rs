@@ -19,7 +19,7 @@ pub fn deb(project: &Project, name: &str, version: &str, fields: &str, fill: &st
     project.shell(&script).ok();
 }
 
-/// Indexes `repo/` both as a flat repository and as the suite `test`, signed by `key.asc`.
+/// Indexes `repo/` both as a flat repository and as the suite `test`, signed by `key.asc`, with any `$ORIGIN`.
 pub fn publish(project: &Project) {
     let script = r#"export GNUPGHOME="$PWD/gnupg"
         if [ ! -d gnupg ]; then
@@ -29,7 +29,7 @@ pub fn publish(project: &Project) {
         cd repo; index=main/binary-$(dpkg --print-architecture); mkdir -p dists/test/$index
         dpkg-scanpackages --multiversion . | tee Packages >dists/test/$index/Packages
         sign() {
-            printf 'Suite: test\nComponents: main\nDate: %s\nSHA256:\n %s %s %s\n' "$(date -Ru)" \
+            printf "${ORIGIN:+Origin: $ORIGIN\n}"'Suite: test\nComponents: main\nDate: %s\nSHA256:\n %s %s %s\n' "$(date -Ru)" \
                 "$(sha256sum <Packages | cut -c-64)" "$(wc -c <Packages)" "$1" | gpg --clearsign
         }
         sign Packages >InRelease; sign $index/Packages >dists/test/InRelease

@@ -154,7 +154,10 @@ impl Project {
         static UV: LazyLock<PathBuf> = LazyLock::new(|| {
             let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("uv-0.13.15");
             if !folder.exists() {
-                Outcome::of(Command::new("python3").args(["-m", "pip", "install", "uv==0.13.15", "--target"]).arg(&folder)).ok();
+                Outcome::of(
+                    Command::new("python3").args(["-m", "pip", "install", "uv==0.13.15", "--target"]).arg(&folder),
+                )
+                .ok();
             }
             folder.join("bin/uv")
         });

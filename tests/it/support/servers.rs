@@ -215,14 +215,14 @@ impl Registry {
         let mut outgoing = CLIENT
             .request(request.method.parse().unwrap(), format!("http://{host}{}", request.target))
             .body(request.body.clone());
-        for name in ["host", "accept", "content-type", "content-range", "range"]
+        for name in ["host", "accept", "content-type", "content-range", "range", "authorization"]
             .into_iter()
             .filter(|name| !request.header(name).is_empty())
         {
             outgoing = outgoing.header(name, request.header(name));
         }
         let reply = outgoing.send().unwrap();
-        let kept = ["location", "range", "content-range", "content-type", "docker-content-digest"];
+        let kept = ["location", "range", "content-range", "content-type", "docker-content-digest", "www-authenticate"];
         let headers = kept
             .into_iter()
             .filter_map(|name| Some((name, reply.headers().get(name)?.to_str().ok()?.to_owned())))
@@ -244,4 +244,19 @@ impl Drop for Registry {
             process.wait().ok();
         }
     }
+}
+
+/// `registry` behind GitLab's published rule: a manifest with an artifact type that it does not know is refused.
+pub fn like_gitlab(registry: &Registry) -> Server {
+    let host = registry.host.clone();
+    Server::start(move |request| {
+        let manifest = serde_json::from_slice::<serde_json::Value>(&request.body).unwrap_or_default();
+        match manifest["artifactType"].as_str().filter(|_| request.path.contains("/manifests/")) {
+            Some(kind) => {
+                let error = json!({"code": "MANIFEST_INVALID", "message": "manifest invalid", "detail": format!("unknown media type: {kind}")});
+                Response::new(400, json!({"errors": [error]}).to_string())
+            }
+            None => Registry::forward(&host, request),
+        }
+    })
 }
