@@ -53,7 +53,8 @@ impl Authenticator {
 
     /// Sends `request` once, but for challenges. reqwest drops the login when a redirect leaves the host.
     pub fn send(&self, url: &WebUrl, request: Request) -> Result<Response> {
-        let (used, result) = (held(&self.credential).clone(), self.send_with_grant(url, request));
+        let used = held(&self.credential).clone();
+        let result = self.send_with_grant(url, request);
         // The token service's refusal arrives as a problem.
         let is_refused = result.as_ref().map_or_else(|error| error.is::<Problem>(), |reply| is_refusal(reply.status()));
         let Some(used) = used.filter(|_| is_refused) else { return result };
