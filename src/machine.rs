@@ -28,8 +28,8 @@ pub struct Machine<'a> {
     pub debug_shell: bool,
     /// Whether layers are downloaded only when they are read.
     pub is_lazy: bool,
-    /// Is told of each of the image's layers when that is finished.
-    pub listener: Option<Sender<Blob>>,
+    /// Are told of each of the image's layers when that is finished.
+    pub listeners: Vec<Sender<Blob>>,
 }
 
 impl<'a> Machine<'a> {
@@ -44,7 +44,7 @@ impl<'a> Machine<'a> {
             reuses_results: true,
             debug_shell: false,
             is_lazy: false,
-            listener: None,
+            listeners: Vec::new(),
         }
     }
 
@@ -78,7 +78,7 @@ impl<'a> Machine<'a> {
 
     pub fn announce(&self, layer: &Layer) {
         // A listener that has given up learns of the layer from the manifest.
-        self.listener.iter().for_each(|listener| {
+        self.listeners.iter().for_each(|listener| {
             listener.send(layer.blob).ok();
         });
     }

@@ -11,7 +11,7 @@ use reqwest::blocking::Response;
 use reqwest::header::{CONTENT_RANGE, HeaderMap, RANGE};
 
 use super::{ATTEMPTS, Http, back_off, successful};
-use crate::store::{Blob, Digest, Hasher, Store};
+use crate::store::{Blob, BlobHasher, Digest, Store};
 use crate::util::{Problem, WebUrl, progress::Task};
 
 pub struct Download<'a> {
@@ -55,13 +55,14 @@ impl Download<'_> {
         path: &Path,
         request: &impl Fn(&HeaderMap) -> Result<Response>,
     ) -> Result<Blob> {
-        let mut part = Part { file, hasher: Hasher::default(), length: 0, furthest: 0 };
+        let mut part = Part { file, hasher: BlobHasher::default(), length: 0, furthest: 0 };
         part.length = io::copy(&mut part.file, &mut part.hasher)?;
         let mut was_left_over = part.length > 0;
         let mut task = None;
         loop {
             self.complete(&mut part, &mut task, request)?;
-            let blob = Blob { digest: std::mem::take(&mut part.hasher).finish(), size: part.length };
+            let (digest, crc) = std::mem::take(&mut part.hasher).finish();
+            let blob = Blob { digest, size: part.length };
             match self.digest {
                 Some(expected) if expected != blob.digest && !was_left_over => {
                     fs_err::remove_file(path)?;
@@ -69,7 +70,7 @@ impl Download<'_> {
                     bail!(problem.hint("the file was changed or the mirror is faulty; nothing was stored"));
                 }
                 Some(expected) if expected != blob.digest => part.restart()?,
-                _ => return store.adopt(path, &blob.digest).map(|()| blob),
+                _ => return store.adopt(path, &digest, crc).map(|()| blob),
             }
             was_left_over = false;
         }
@@ -124,14 +125,14 @@ impl Download<'_> {
 /// The bytes so far.
 struct Part<'a> {
     file: &'a File,
-    hasher: Hasher,
+    hasher: BlobHasher,
     length: u64,
     furthest: u64,
 }
 
 impl Part<'_> {
     fn restart(&mut self) -> io::Result<()> {
-        (self.hasher, self.length) = (Hasher::default(), 0);
+        (self.hasher, self.length) = (BlobHasher::default(), 0);
         self.file.set_len(0)?;
         self.file.rewind()
     }

@@ -11,6 +11,7 @@ use oci_spec::distribution::Reference;
 use oci_spec::image::{ANNOTATION_REF_NAME, ImageIndex, MediaType};
 use serde_json::json;
 
+use super::early_copies::{EarlyCopies, copy_blob};
 use super::local::tag_of;
 use super::{FileForm, blob_of, descriptor, read_manifest, sorted_json};
 use crate::layer::{END_OF_ARCHIVE, Entry, Kind, padding};
@@ -19,10 +20,10 @@ use crate::util::{Problem, files, parallel, progress::Task};
 
 const LAYOUT_MARKER: &[u8] = br#"{"imageLayoutVersion":"1.0.0"}"#;
 
-pub fn export(store: &Store, digest: &Digest, name: &str, destination: &FileForm) -> Result<()> {
+pub fn export(store: &Store, digest: &Digest, name: &str, destination: &FileForm, early: &EarlyCopies) -> Result<()> {
     let image = Exported::new(store, digest)?;
     match destination {
-        FileForm::Layout { folder, tag } => image.write_layout(folder, tag.as_deref().unwrap_or("latest")),
+        FileForm::Layout { folder, tag } => image.write_layout(folder, tag.as_deref().unwrap_or("latest"), early),
         // One archive serves both: Docker reads `manifest.json`, and the others `index.json`.
         FileForm::OciArchive(path) | FileForm::DockerArchive(path) => {
             files::write_atomically(path, |file| image.write_archive(file, Some(&format!("{name}:latest"))))
@@ -75,7 +76,7 @@ impl<'a> Exported<'a> {
         sorted_json(&index)
     }
 
-    fn write_layout(&self, folder: &Path, tag: &str) -> Result<()> {
+    fn write_layout(&self, folder: &Path, tag: &str, early: &EarlyCopies) -> Result<()> {
         fs_err::create_dir_all(folder)?;
         // Another build may be adding its own tag.
         let guard = File::open(folder)?;
@@ -88,7 +89,7 @@ impl<'a> Exported<'a> {
         files::write(&marker, LAYOUT_MARKER)?;
         fs_err::create_dir_all(folder.join("blobs/sha256"))?;
         let blobs = Vec::from_iter(self.blobs());
-        parallel::map(PARALLEL_TRANSFERS, &blobs, |(path, blob)| self.copy(blob, &folder.join(path)))?;
+        parallel::map(PARALLEL_TRANSFERS, &blobs, |(path, blob)| self.copy(blob, &folder.join(path), early))?;
         let index = if index_path.exists() {
             ImageIndex::from_file(&index_path).with_context(|| format!("{} is damaged", index_path.display()))?
         } else {
@@ -98,12 +99,14 @@ impl<'a> Exported<'a> {
     }
 
     /// Never a hard link, through which a change to the layout would reach the store. The first release made those.
-    fn copy(&self, blob: &Blob, path: &Path) -> Result<()> {
+    fn copy(&self, blob: &Blob, path: &Path, early: &EarlyCopies) -> Result<()> {
         let is_alone = path.symlink_metadata().is_ok_and(|status| status.nlink() == 1);
-        if is_alone && Digest::of_file(path).is_ok_and(|found| found == blob.digest) {
+        if early.put_at(&blob.digest, path)
+            || (is_alone && Digest::of_file(path).is_ok_and(|found| found == blob.digest))
+        {
             return Ok(());
         }
-        files::write_atomically(path, |file| Ok(io::copy(&mut self.store.open_blob(&blob.digest)?, file).map(drop)?))
+        files::write_atomically(path, |file| copy_blob(self.store, blob, file))
     }
 
     fn write_archive(&self, file: &mut File, tag: Option<&str>) -> Result<()> {

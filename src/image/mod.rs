@@ -1,5 +1,6 @@
 //! OCI images in the store, and the files they are read from and written to.
 
+mod early_copies;
 mod export;
 mod local;
 mod location;
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::layer::{Compression, Layer};
 use crate::store::{Blob, Digest, Store};
+pub use early_copies::EarlyCopies;
 pub use export::{export, write_archive};
 pub use local::open_local;
 pub use location::{FileForm, Location};

@@ -42,7 +42,7 @@ impl Installer<'_> {
         let key = (self.format.key(), &self.image.layers, deleted, self.scheme, self.compiler(), wheels);
         let is_usable = |layer: &Layer| self.machine.reuses_results && self.machine.store.has(&layer.blob);
         let store = self.machine.store;
-        // The wheels are hashed meanwhile, since one large wheel is what a build waits for.
+        // The wheels are checked meanwhile, since one large wheel is what a build waits for.
         let check = || layouts.iter().try_for_each(|layout| store.checked_path(&layout.wheel).map(drop));
         store.memoize("wheels", &key, is_usable, || parallel::beside(check, || self.write(layouts, label)))
     }

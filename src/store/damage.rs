@@ -5,9 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::digest::crc_of;
 use super::memo::Memo;
 use super::{Digest, Store};
 use crate::util::{held, parallel, progress::Task, text};
+
+/// The attribute in which a blob has the CRC-32 that it had when it was hashed.
+pub(super) const CRC: &str = "user.mlimg.crc32";
 
 /// What this process knows of blobs.
 #[derive(Default)]
@@ -20,11 +24,13 @@ pub(super) struct Seen {
 
 impl Store {
     /// A damaged blob is removed.
-    pub(super) fn is_whole(&self, digest: &Digest) -> Result<bool> {
+    pub(super) fn is_whole(&self, digest: &Digest, trusts_crc: bool) -> Result<bool> {
         if held(&self.seen).whole.contains(digest) {
             return Ok(true);
         }
-        let is_whole = Digest::of_file(&self.path(digest))? == *digest;
+        let (path, mut crc) = (self.path(digest), [0; 4]);
+        let has_crc = trusts_crc && rustix::fs::getxattr(&path, CRC, &mut crc) == Ok(4);
+        let is_whole = (has_crc && crc_of(&path)? == u32::from_le_bytes(crc)) || Digest::of_file(&path)? == *digest;
         let mut seen = held(&self.seen);
         if is_whole {
             seen.whole.insert(*digest);
@@ -43,7 +49,7 @@ impl Store {
                 return result;
             }
             let unchecked = Vec::from_iter(std::mem::take(&mut held(&self.seen).unchecked));
-            parallel::map(workers, &unchecked, |digest| Ok(self.is_whole(digest).is_ok()))?;
+            parallel::map(workers, &unchecked, |digest| Ok(self.is_whole(digest, false).is_ok()))?;
             let damaged: Vec<_> = held(&self.seen).removed.difference(&before).copied().collect();
             if damaged.is_empty() {
                 return result;
@@ -56,7 +62,7 @@ impl Store {
     pub fn check_blobs(&self, workers: usize) -> Result<Vec<Digest>> {
         let blobs: Vec<_> = self.own("blobs").iter().filter_map(|(name, _)| self.find(&name.parse().ok()?)).collect();
         let task = Task::start("Checking the store", Some(blobs.iter().map(|blob| blob.size).sum()));
-        parallel::map(workers, &blobs, |blob| self.is_whole(&blob.digest).map(|_| task.advance(blob.size)))?;
+        parallel::map(workers, &blobs, |blob| self.is_whole(&blob.digest, false).map(|_| task.advance(blob.size)))?;
         Ok(held(&self.seen).removed.iter().copied().collect())
     }
 

@@ -1,6 +1,6 @@
 //! SHA-256 digests.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -27,7 +27,7 @@ impl Digest {
 
     pub fn of_file(path: &Path) -> Result<Self> {
         let mut hasher = Hasher::default();
-        io::copy(&mut fs_err::File::open(path)?, &mut hasher)?;
+        io::copy(&mut io::BufReader::with_capacity(1 << 17, fs_err::File::open(path)?), &mut hasher)?;
         Ok(hasher.finish())
     }
 
@@ -89,4 +89,41 @@ impl Write for Hasher {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// For a blob on its way into the store. Its CRC-32 later shows damage in a third of the time that hashing takes.
+#[derive(Default)]
+pub struct BlobHasher(Hasher, crc32fast::Hasher);
+
+impl BlobHasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+        self.1.update(bytes);
+    }
+
+    pub fn finish(self) -> (Digest, u32) {
+        (self.0.finish(), self.1.finalize())
+    }
+}
+
+impl Write for BlobHasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn crc_of(path: &Path) -> io::Result<u32> {
+    let (mut file, mut crc) =
+        (io::BufReader::with_capacity(1 << 17, std::fs::File::open(path)?), crc32fast::Hasher::new());
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        crc.update(bytes);
+        let count = bytes.len();
+        file.consume(count);
+    }
+    Ok(crc.finalize())
 }

@@ -4,12 +4,12 @@
 //! status has changed, or the machine has restarted, which may have lost what was not yet on the disk.
 
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::digest::crc_of;
 use super::{Digest, Hasher, Store};
 
 fn sums_of(folder: &Path) -> PathBuf {
@@ -43,7 +43,7 @@ pub fn is_whole(folder: &Path, reads_all: bool) -> bool {
 }
 
 fn sum(folder: &Path, of_content: bool) -> Result<String> {
-    let (mut hasher, mut buffer) = (Hasher::default(), vec![0; 1 << 17]);
+    let mut hasher = Hasher::default();
     if !of_content {
         hasher.update(&std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
     }
@@ -59,11 +59,7 @@ fn sum(folder: &Path, of_content: bool) -> Result<String> {
         }
         let mut content = crc32fast::Hasher::new();
         if status.is_file() {
-            let mut file = File::open(path)?;
-            while let count @ 1.. = file.read(&mut buffer)? {
-                content.update(&buffer[..count]);
-            }
-            content.update(format!("{} {}", status.size(), status.mtime()).as_bytes());
+            content.update(format!("{} {} {}", crc_of(path)?, status.size(), status.mtime()).as_bytes());
         } else if status.is_symlink() {
             content.update(path.read_link()?.as_os_str().as_encoded_bytes());
         }

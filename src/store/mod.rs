@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::util::{Problem, files, held};
-pub use digest::{Digest, Hasher, bare_digest};
+pub use digest::{BlobHasher, Digest, Hasher, bare_digest};
 pub use maintenance::PARTS;
 pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};
 
@@ -138,10 +138,10 @@ impl Store {
         self.find(&blob.digest) == Some(*blob) || self.is_deferred(blob)
     }
 
-    /// The path of a blob that has its digest. It is hashed once in each process, unless that wrote it.
+    /// The path of a blob that has its digest. It is checked once in each process, unless that wrote it.
     pub fn checked_path(&self, digest: &Digest) -> Result<PathBuf> {
         self.fetch_if_deferred(digest)?;
-        if !self.is_whole(digest)? {
+        if !self.is_whole(digest, true)? {
             bail!(Problem::failed(format!("{digest} was damaged in the store")).hint("run the command again"));
         }
         Ok(self.path(digest))
@@ -164,7 +164,7 @@ impl Store {
 
     pub fn writer(&self) -> Result<BlobWriter<'_>> {
         let file = BufWriter::with_capacity(1 << 18, self.temporary_file()?);
-        Ok(BlobWriter { store: self, file, hasher: Hasher::default(), size: 0 })
+        Ok(BlobWriter { store: self, file, hasher: BlobHasher::default(), size: 0 })
     }
 
     pub fn put(&self, mut content: impl Read) -> Result<Blob> {
@@ -183,7 +183,9 @@ impl Store {
     }
 
     /// Moves in a file whose digest the caller has computed.
-    pub fn adopt(&self, file: &Path, digest: &Digest) -> Result<()> {
+    pub fn adopt(&self, file: &Path, digest: &Digest, crc: u32) -> Result<()> {
+        // Where the file system has no attributes, the blob is hashed again instead.
+        rustix::fs::setxattr(file, damage::CRC, &crc.to_le_bytes(), rustix::fs::XattrFlags::empty()).ok();
         fs_err::set_permissions(file, Permissions::from_mode(0o444))?;
         fs_err::rename(file, self.path(digest))?;
         held(&self.seen).whole.insert(*digest);
@@ -194,15 +196,16 @@ impl Store {
 pub struct BlobWriter<'a> {
     store: &'a Store,
     file: BufWriter<NamedTempFile>,
-    hasher: Hasher,
+    hasher: BlobHasher,
     size: u64,
 }
 
 impl BlobWriter<'_> {
     pub fn commit(self) -> Result<Blob> {
-        let blob = Blob { digest: self.hasher.finish(), size: self.size };
+        let (digest, crc) = self.hasher.finish();
+        let blob = Blob { digest, size: self.size };
         let file = self.file.into_inner().context("cannot write to the store")?;
-        self.store.adopt(file.path(), &blob.digest)?;
+        self.store.adopt(file.path(), &digest, crc)?;
         Ok(blob)
     }
 }

@@ -11,7 +11,7 @@ use super::{locks, verify};
 use crate::accounts::Replacement;
 use crate::build::{build, under_other_conditions};
 use crate::docker::Engine;
-use crate::image::{self, FileForm, Image, names};
+use crate::image::{self, EarlyCopies, FileForm, Image, names};
 use crate::inspect::differing_files;
 use crate::lockfile::Lock;
 use crate::machine::Machine;
@@ -63,7 +63,7 @@ impl Request<'_> {
                     locks::find(machine, &file.clone().unwrap_or_default(), self.locked || bundled.is_some())?
                 }
             };
-        let (name, digest) = (lock.name(), self.build_and_upload(machine, &lock, &folder)?);
+        let (name, (digest, early)) = (lock.name(), self.build_and_deliver(machine, &lock, &folder)?);
         let image = Image::read(store, &digest)?;
         if self.check {
             let again = under_other_conditions(machine, |machine| build(machine, &lock, &folder, self.user.as_ref()))?;
@@ -85,7 +85,7 @@ impl Request<'_> {
         if report.as_ref().is_none_or(|report| report.ok) {
             names::give(store, &name, &folder, digest)?;
             if let Some(destination) = self.output {
-                image::export(store, &digest, &name, destination)?;
+                image::export(store, &digest, &name, destination, &early)?;
                 tracing::info!("Wrote {destination}");
             }
             if let Some(engine) = engine {
@@ -122,18 +122,27 @@ impl Request<'_> {
         self.names.iter().map(with_tag).collect()
     }
 
-    /// Sends each layer while the next is made.
-    fn build_and_upload(&self, machine: &mut Machine, lock: &Lock, folder: &Path) -> Result<Digest> {
+    /// Sends and copies each layer while the next is made.
+    fn build_and_deliver(&self, machine: &mut Machine, lock: &Lock, folder: &Path) -> Result<(Digest, EarlyCopies)> {
+        // zstd layers are made last, from the others.
+        let (store, is_final) = (machine.store, lock.image.compression != Some(Codec::Zstd));
         std::thread::scope(|scope| {
-            // zstd layers are made last, from the others.
-            if let Some(push) = self.push.as_ref().filter(|_| lock.image.compression != Some(Codec::Zstd)) {
-                let (store, (sender, layers)) = (machine.store, std::sync::mpsc::channel());
-                machine.listener = Some(sender);
+            let mut listen = || {
+                let (sender, layers) = std::sync::mpsc::channel();
+                machine.listeners.extend(is_final.then_some(sender));
+                layers
+            };
+            if let Some(push) = &self.push {
+                let layers = listen();
                 scope.spawn(move || push.send_early(store, layers));
             }
+            let layout =
+                if let Some(FileForm::Layout { folder, .. }) = self.output { Some((folder, listen())) } else { None };
+            let copier = layout.map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers)));
             let digest = build(machine, lock, folder, self.user.as_ref());
-            machine.listener = None;
-            digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))
+            machine.listeners.clear();
+            let digest = digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))?;
+            Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))
         })
     }
 }
