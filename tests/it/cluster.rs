@@ -36,7 +36,7 @@ printf 'spec:\r\n  template:\r\n    spec:\r\n      runtimeClassName: nvidia\r\n 
     account=/var/run/secrets/kubernetes.io/serviceaccount; server=$(setting '.clusters[0].cluster.server'); server=${server#*//}
     mkdir -p $account; setting '.users[0].user.token' >$account/token; printf default >$account/namespace
     openssl s_client -showcerts -connect $server </dev/null 2>/dev/null | sed -n '/BEGIN CERT/,/END CERT/p' >$account/ca.crt
-    export KUBECONFIG= HOME=$PWD/nowhere KUBERNETES_SERVICE_HOST=${server%:*} KUBERNETES_SERVICE_PORT=${server#*:}
+    export KUBECONFIG= HOME=$PWD/nowhere KUBERNETES_SERVICE_HOST=10.99.0.1 KUBERNETES_SERVICE_PORT=${server#*:}
     verify gke $image:gke --gpu --job-patch patch.yml --timeout 60
 )
 kubectl taint node real pool-

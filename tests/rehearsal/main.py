@@ -91,6 +91,8 @@ def rehearse(name, registry, options):
     if name == "llama2-70b" and options.harness:
         harness.rehearse(options.harness, folder)
     if not options.once:
+        # For the room: each image is some 10 GB unpacked.
+        shutil.rmtree(WORK / "store/unpacked")
         fresh(WORK / "empty-store")
         again = timed("build", f"{name}.lock", store="empty-store")
         shutil.rmtree(WORK / "empty-store")
