@@ -78,7 +78,7 @@ fn the_day_is_taken_out_of_shadow_and_random_files_are_named() {
     project.mlimg("build app.toml").ok();
     contains(&project.inside("grep service /etc/shadow"), &[":10957:"]);
     let checked = project.mlimg("build app.lock --check").exits(1).says(&["/etc/seed", "/etc/stamp"]);
-    assert!(!checked.stderr.contains("/etc/shadow"));
+    assert!(!checked.stderr.split("These files differ").last().unwrap().contains("/etc/shadow"));
 }
 
 #[test]

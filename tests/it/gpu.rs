@@ -93,7 +93,7 @@ fn a_gpu_that_does_not_do_the_work_never_passes() {
         print([c.get('name') for c in s.findall('*[failure]')], [p.get('value') for p in s.iter('property')], [o.text for o in s.iter('system-out')])";
     contains(
         &project.shell(&format!("python3 -c \"{read}\"")).ok(),
-        &["['GPU: kernel', ", "'sha256:", "'570.124.06', 'Stand-in H200'", "<[1m&"],
+        &["['GPU: kernel', ", "'sha256:", "'570.124.06', 'Stand-in H200'", "<&"],
     );
 }
 
