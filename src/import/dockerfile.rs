@@ -184,7 +184,10 @@ impl Reader<'_> {
                 .map(String::as_str)
                 .or(default)
                 .or(self.globals.get(name).map(String::as_str));
-            let (value, masked) = (value.unwrap_or_default(), secrets::masked(name, value.unwrap_or_default()));
+            let (value, masked) = (
+                value.unwrap_or_default(),
+                secrets::masked(name, value.unwrap_or_default(), self.request.arguments.contains_key(name)),
+            );
             if masked != value {
                 self.stage.note(format!("{name} looks like a secret, and is kept from the manifest and its steps"));
                 self.stage.secrets.insert(name.into());

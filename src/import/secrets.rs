@@ -5,18 +5,19 @@ const WORDS: [&str; 9] = ["TOKEN", "PASSWORD", "SECRET", "KEY", "PASS", "PAT", "
 /// How the tokens of common services start.
 const STARTS: [&str; 10] = ["hf_", "ghp_", "gho_", "ghs_", "github_pat_", "glpat-", "nvapi-", "pypi-", "sk-", "AKIA"];
 
-pub fn looks_secret(name: &str, value: &str) -> bool {
+/// A value that is in the Dockerfile, and not `is_given` as an argument, is often a public key's ID or a path.
+fn looks_secret(name: &str, value: &str, is_given: bool) -> bool {
     let name = name.to_uppercase();
     let is_harmless = ["", "0", "1", "true", "false", "yes", "no"].contains(&value.to_lowercase().as_str());
-    let by_name =
-        LAST_WORDS.iter().any(|word| name.ends_with(word)) || name.split('_').any(|word| WORDS.contains(&word));
+    let by_name = LAST_WORDS.iter().any(|word| name.ends_with(word))
+        || (is_given && name.split('_').any(|word| WORDS.contains(&word)));
     (by_name && !is_harmless && !value.contains("://"))
         || (value.len() >= 16 && STARTS.iter().any(|start| value.starts_with(start)))
 }
 
 /// What stands in for the argument: a variable for a token, and a URL without its login.
-pub fn masked(name: &str, value: &str) -> String {
-    if looks_secret(name, value) {
+pub fn masked(name: &str, value: &str, is_given: bool) -> String {
+    if looks_secret(name, value, is_given) {
         format!("${{{name}}}")
     } else {
         crate::util::text::redact(value).replace("***@", "")

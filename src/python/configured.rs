@@ -79,7 +79,8 @@ fn pip_setting(store: &Store, key: &str) -> Option<String> {
             Command::new("python3").args(["-m", "pip", "config", "list"]).current_dir(store.neutral_folder()).output();
         output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default()
     });
-    let values = listing.lines().filter_map(|line| line.split_once(&format!(".{key}=")));
+    let values =
+        listing.lines().filter_map(|line| line.split_once(&format!(".{key}="))).filter(|(_, value)| *value != "''");
     // A variable wins over every file, and is listed first.
     Some(values.max_by_key(|(section, _)| *section == ":env:")?.1.trim_matches('\'').to_owned())
 }

@@ -21,7 +21,8 @@ fn a_secret_build_argument_reaches_no_manifest() {
     let project = Project::new();
     let dockerfile = r#"FROM a
 ARG HF_TOKEN INDEX X TOKENIZERS_PARALLELISM
-ARG COPIED=a$HF_TOKEN
+ARG COPIED=a$HF_TOKEN GPG_KEY=A035C8
+ENV GPG_KEY=$GPG_KEY
 ENV AUTH="Bearer $HF_TOKEN"
 LABEL a=$X b=$COPIED
 RUN echo "$HF_TOKEN" >/a && curl -o /b "http://h.test/b?token=$HF_TOKEN"
@@ -40,7 +41,7 @@ RUN pip install -i $INDEX a && git clone https://me:$HF_TOKEN@h.test/r.git
     assert!(!(said.stderr + &manifest).contains("madeUp"), "{manifest}");
     crate::support::contains(
         &manifest,
-        &["https://me:${HF_TOKEN}@h.test/r.git", "https://h.test/simple", "PARALLELISM = \"off\""],
+        &["https://me:${HF_TOKEN}@h.test/r.git", "https://h.test/simple", "A035C8", "PARALLELISM = \"off\""],
     );
 }
 
