@@ -140,7 +140,7 @@ fn an_empty_runner_with_a_cache_downloads_no_layer_runs_no_step_and_sends_only_w
 
     manifest(&project, "2", "false");
     build(&project, "--verify").exits(1);
-    project.mlimg(&format!("push app {host}/app:1 --verify")).exits(1).says(&["nothing was pushed"]);
+    project.mlimg(&format!("push app.lock {host}/app:1 --verify")).exits(1).says(&["nothing was pushed"]);
     let tagged = || {
         project
             .shell(&format!(
