@@ -36,6 +36,8 @@ pub struct Format {
     pub refuses_ambiguity: bool,
     /// Whether a submodule with `update = none` stays empty, as in a clone.
     pub skips_optional_submodules: bool,
+    /// Whether what a built wheel requires must be in the image, extras included.
+    pub checks_built_wheels: bool,
     pub apt_script: &'static str,
     pub step_script: &'static str,
     pub backend_script: &'static str,
@@ -53,6 +55,7 @@ impl Format {
         has_gitignore_patterns: false,
         refuses_ambiguity: false,
         skips_optional_submodules: false,
+        checks_built_wheels: false,
         apt_script: include_str!("apt/install.sh"),
         step_script: include_str!("assemble/script.sh"),
         backend_script: include_str!("python/backend.py"),
@@ -65,6 +68,7 @@ impl Format {
         has_gitignore_patterns: true,
         refuses_ambiguity: true,
         skips_optional_submodules: true,
+        checks_built_wheels: true,
         apt_script: concat!(include_str!("apt/install.sh"), include_str!("apt/even_out.sh")),
         ..Self::FIRST
     };

@@ -177,7 +177,7 @@ fn manifests_and_locks() {
 #[test]
 fn requirements_files_and_dockerfiles() {
     let folder = tempfile::tempdir().unwrap();
-    let (store, file) = (Store::open(&folder.path().join("store")).unwrap(), folder.path().join("input"));
+    let file = folder.path().join("input");
     let import = |bytes: &[u8]| {
         std::fs::write(&file, bytes).unwrap();
         let (folder, arguments) = (folder.path(), Default::default());
@@ -189,7 +189,7 @@ fn requirements_files_and_dockerfiles() {
             target: None,
             arguments,
         };
-        if let Ok(draft) = request.draft(&store) {
+        if let Ok(draft) = request.draft() {
             draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
         }
     };

@@ -8,6 +8,7 @@ mod apt;
 mod assemble;
 mod build;
 mod cli;
+mod conda;
 mod docker;
 mod format;
 #[cfg(test)]

@@ -57,7 +57,7 @@ pub fn solve_bootstrap(
     let plan = solve(
         machine,
         &[seed],
-        &Request { platform, sources, install, reinstall: false, remove: Vec::new(), preferred },
+        &Request { platform, sources, install, reinstall: false, upgrade: false, remove: Vec::new(), preferred },
     )?;
     Ok(Plan { order: Vec::new(), ..plan })
 }

@@ -26,6 +26,8 @@ pub struct Request {
     pub install: Vec<Wanted>,
     /// Whether those of `install` that are there already are installed again.
     pub reinstall: bool,
+    /// Whether all that is installed gets its updates.
+    pub upgrade: bool,
     pub remove: Vec<String>,
     /// Earlier pins, kept where they still can be.
     pub preferred: BTreeMap<String, String>,
@@ -98,12 +100,18 @@ fn ask_apt(machine: &Machine, layers: &[Layer], request: &Request, urls: &[&WebU
         };
         write_inputs(inputs.path(), request, proxy, |url| address(&url))?;
         let fixed = ["sh", "-c", include_str!("solve.sh"), INPUTS].map(str::to_owned).into_iter();
+        let action = if request.upgrade { &["upgrade", "--with-new-pkgs"][..] } else { &["install"] };
         let wishes =
             request.install.iter().map(Wanted::to_string).chain(request.remove.iter().map(|name| format!("{name}-")));
         let job = Job {
             network: true,
-            ..Job::new(fixed.chain(request.reinstall.then(|| "--reinstall".into())).chain(wishes))
-                .with_inputs(inputs.path(), false)
+            ..Job::new(
+                fixed
+                    .chain(action.iter().map(|word| (*word).to_owned()))
+                    .chain(request.reinstall.then(|| "--reinstall".into()))
+                    .chain(wishes),
+            )
+            .with_inputs(inputs.path(), false)
         };
         Ok((machine.sandbox.output(layers, &job)?, urls.iter().map(address).collect::<Vec<_>>()))
     })?;

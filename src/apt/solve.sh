@@ -1,5 +1,5 @@
 #!/bin/sh
-# Asks the image's apt what it would do. The arguments are those of `apt-get install`.
+# Asks the image's apt what it would do. The arguments are those of apt-get.
 # The overlay that this runs in is thrown away.
 set -eu
 inputs=$0
@@ -13,13 +13,13 @@ touch /var/lib/dpkg/status
 apt_get update >&2
 
 cp "$inputs/preferences" /etc/apt/preferences.d/00-mlimg
-if ! apt_get --simulate install "$@" >/tmp/plan 2>&1; then
+if ! apt_get --simulate "$@" >/tmp/plan 2>&1; then
     # An earlier pin may be what stands in the way.
     rm /etc/apt/preferences.d/00-mlimg
-    apt_get --simulate install "$@" >/tmp/plan 2>&1 || {
+    apt_get --simulate "$@" >/tmp/plan 2>&1 || {
         cat /tmp/plan >&2
         exit 1
     }
 fi
 cat /tmp/plan
-apt_get --print-uris install "$@"
+apt_get --print-uris "$@"

@@ -33,6 +33,8 @@ pub struct Assembly<'a> {
 /// What one operation leaves for later ones.
 #[derive(Default)]
 pub struct State {
+    /// How many of the operations have been carried out.
+    pub done: usize,
     /// Whether the base or `[apt]` has the image's working folder, which then keeps its owner.
     pub has_workdir: bool,
     pub user: Option<User>,
@@ -60,6 +62,16 @@ impl Assembly<'_> {
         self.image.push(layer, label);
         self.state.content.push(layer.blob.digest);
         self.tree.add_layers(self.machine.store, &[layer], 1)
+    }
+
+    /// Like `push`, with the layers read at the same time.
+    pub fn push_all(&mut self, layers: Vec<(Layer, String)>) -> Result<()> {
+        let first = self.image.layers.len();
+        for (layer, label) in layers {
+            self.image.push(layer, &label);
+            self.state.content.push(layer.blob.digest);
+        }
+        self.tree.add_layers(self.machine.store, &self.image.layers[first..], self.machine.workers)
     }
 
     /// The account that `wish` comes to among the image's present ones.

@@ -2,6 +2,8 @@
 
 mod assembly;
 mod base;
+mod built_wheels;
+mod conda;
 mod copy;
 mod debs;
 mod finish;
@@ -37,11 +39,13 @@ pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replac
     Ok(assembly.image)
 }
 
-/// Adds to the base what Python packages are resolved against.
-pub fn below_packages(assembly: &mut Assembly, lock: &Lock) -> Result<()> {
-    let operations = plan::operations(lock);
-    let mut below = operations.iter().take_while(|operation| !matches!(operation, Operation::Prepare));
-    below.try_for_each(|operation| perform(assembly, lock, operation, None))
+/// For `lock`, which chooses each part against those below it: goes on up to the first operation that `stops`.
+pub fn advance(assembly: &mut Assembly, lock: &Lock, stops: fn(&Operation) -> bool) -> Result<()> {
+    for operation in plan::operations(lock).iter().skip(assembly.state.done).take_while(|operation| !stops(operation)) {
+        perform(assembly, lock, operation, None)?;
+        assembly.state.done += 1;
+    }
+    Ok(())
 }
 
 fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Option<&Replacement>) -> Result<()> {
@@ -50,6 +54,7 @@ fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Op
         // An assembly starts with it.
         Operation::Base(_) => Ok(()),
         Operation::Apt(plan) => debs::add(assembly, plan, label),
+        Operation::Conda(plan) => conda::add(assembly, lock, plan),
         Operation::Variables => {
             assembly.image.set_variables(lock.image.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
             assembly.state.has_workdir =

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::assembly::Assembly;
+use super::built_wheels;
 use super::copy::CopiedFiles;
 use super::source_builds::SourceBuilder;
 use crate::accounts::Replacement;
@@ -29,6 +30,7 @@ pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacemen
     for pin in packages.iter_mut().flat_map(|plan| &mut plan.packages) {
         *pin = builder.wheel(pin)?;
     }
+    packages.iter().try_for_each(|built| built_wheels::check(assembly, lock, built))?;
     (assembly.state.tools, assembly.state.packages) = (tools, packages);
     Ok(())
 }

@@ -43,6 +43,8 @@ pub struct Script<'a> {
     pub capture: Option<Capture>,
     /// Whether its output is shown without `--verbose`.
     pub is_shown: bool,
+    /// Words in the log, in lower case, and what to advise for any of them.
+    pub known_causes: &'a [(&'a [&'a str], String)],
     /// What to advise when it fails for no known reason.
     pub hint: String,
 }
@@ -163,6 +165,10 @@ impl Script<'_> {
         let end = end.to_lowercase();
         let cause = if code.is_none() {
             "raise its `timeout`"
+        } else if let Some((_, hint)) =
+            self.known_causes.iter().find(|(signs, _)| signs.iter().any(|words| end.contains(words)))
+        {
+            hint
         } else if NO_NETWORK.iter().any(|words| end.contains(words)) {
             "it tried to reach the network, which a build never has: make what it downloads a [source.NAME], or one of its `apt` or `pip` tools"
         } else if code == Some(137) || end.contains("killed signal terminated program") {

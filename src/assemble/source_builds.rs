@@ -10,8 +10,9 @@ use crate::apt;
 use crate::lockfile::Recipe;
 use crate::python::index::Indexes;
 use crate::python::sdist::{Sdist, tools_scheme};
-use crate::python::{Installer, Layout, Pin, Scheme, Wheel, fetch_all};
+use crate::python::{Installer, Layout, PackageName, Pin, Scheme, Wheel, fetch_all};
 use crate::sandbox::INPUTS;
+use crate::source::Place;
 use crate::store::{Blob, Digest};
 use crate::util::{Problem, text};
 
@@ -61,7 +62,7 @@ impl SourceBuilder<'_> {
         if pin.is_wheel() {
             return Ok(pin.clone());
         }
-        let is_own = |recipe: &Recipe| (&recipe.package, recipe.sha256) == (&pin.name, pin.sha256);
+        let is_own = |recipe: &Recipe| (&recipe.package, recipe.sha256) == (&pin.name, Some(pin.sha256));
         let (own, others): (Vec<_>, Vec<_>) = self.recipes.iter().cloned().partition(is_own);
         let recipe =
             own.first().ok_or_else(|| Problem::usage(format!("the lock does not say how to build {}", pin.name)))?;
@@ -76,7 +77,18 @@ impl SourceBuilder<'_> {
             is_usable,
             |results| results.wheels(machine)?.pop().context("its backend made no wheel"),
         )?;
-        if (&wheel.name, &wheel.version) != (&pin.name, &pin.version) {
+        let is_users = |name| self.assembly.sources.0.get(name).is_some_and(|(source, _)| source.own_code);
+        if wheel.name == pin.name && matches!(&pin.source, Some(Place::Source(name, _)) if is_users(name)) {
+            return Ok(Pin {
+                version: wheel.version,
+                file: wheel.file,
+                sha256: wheel.sha256,
+                size: wheel.size,
+                ..pin.clone()
+            });
+        }
+        // A build may add a local version, such as `+cu12`.
+        if wheel.name != pin.name || ![&wheel.version, &wheel.version.clone().without_local()].contains(&&pin.version) {
             bail!(Problem::failed(format!("building {} {} gave {}", pin.name, pin.version, wheel.file)).hint(format!(
                 "most backends take the version from a variable; set that in `env` in [pip.build.{}]",
                 pin.name
@@ -113,6 +125,9 @@ impl SourceBuilder<'_> {
         let (layers, mut job) = (tools.layers(image), tools.job(image, &recipe.env));
         // Without it, TensorRT's archives declare nothing, and run pip themselves.
         job.environment.insert("NVIDIA_TENSORRT_DISABLE_INTERNAL_PIP".into(), "1".into());
+        if !recipe.config_settings.is_empty() {
+            job.environment.insert("MLIMG_CONFIG_SETTINGS".into(), serde_json::to_string(&recipe.config_settings)?);
+        }
         job.workdir = Some(format!("/src/{}/{}", sdist.name, sdist.subfolder));
         let Scheme { executable, purelib, .. } = tools_scheme(self.scheme()?);
         let start = [executable, format!("{INPUTS}/backend.py"), hook.into(), INPUTS.into(), purelib];
@@ -129,6 +144,7 @@ impl SourceBuilder<'_> {
             let script = Script {
                 title: if hook == "wheel" { format!("the build of {package}") } else { format!("the build backend of {package} ({hook})") },
                 slug: format!("{package}-{hook}-{}", key.short()),
+ known_causes: &known_causes(package),
                 run,
                 files: &[("backend.py", format.backend_script)],
                 hint: format!(
@@ -141,4 +157,40 @@ impl SourceBuilder<'_> {
             read(script.run(machine, *format, &layers, &job)?)
         })
     }
+}
+
+/// What a build says when it lacks something, and the lines that supply it.
+fn known_causes(package: &PackageName) -> Vec<(&'static [&'static str], String)> {
+    let table = format!("add this to the manifest:\n[pip.build.{package}]");
+    let nvcc = "it needs nvcc for the CUDA that torch was built with. Use a base that has it, or add this to the manifest, \
+                with torch's version of CUDA:\n[conda]\npackages = [\"cuda-nvcc\", \"cuda-libraries-dev\", \"cuda-version=12.8\"]";
+    vec![
+        (&["no module named 'torch'"], format!("{table}\nfrom-image = [\"torch\"]")),
+        (
+            &[
+                "cuda_home environment",
+                "nvcc was not found",
+                "/nvcc'",
+                "'nvcc'",
+                "nvcc: not found",
+                "detected cuda version",
+                "cusparse.h: no such",
+            ],
+            nvcc.into(),
+        ),
+        (
+            &[
+                "python.h: no such",
+                "gcc' failed: no such",
+                "g++' failed: no such",
+                "c++: not found",
+                "'which', 'c++'",
+                "'which', 'g++'",
+                "gcc: no such",
+                "'cc' failed: no such",
+            ],
+            format!("{table}\napt = [\"build-essential\", \"python3-dev\"]"),
+        ),
+        (&["no such file or directory: 'git'"], format!("{table}\napt = [\"git\"]")),
+    ]
 }

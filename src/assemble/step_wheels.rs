@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 
 use super::assembly::Assembly;
-use super::wheels;
+use super::{built_wheels, wheels};
 use crate::image::Image;
 use crate::lockfile::{Lock, Step};
 use crate::machine::Machine;
-use crate::python::{self, Inventory, Metadata, Pin, Plan, Wheel};
+use crate::python::{self, Inventory, Metadata, Pin, Plan};
 use crate::util::{Problem, text};
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step) -> Result<()> {
@@ -53,23 +53,20 @@ fn plan(machine: &Machine, lock: &Lock, locked: &Plan, step: &Step, wheels: &[Pi
 
     let inventory = Inventory::of(machine, image, &locked.python.executable)?;
     let (visible, unknown) = (inventory.visible(), Metadata::default());
-    let read = |pin: &Pin| {
-        Ok((
-            pin.name.clone(),
-            pin.version.clone(),
-            Metadata::parse(&Wheel::open(machine.store, &pin.sha256)?.info("METADATA")?),
-        ))
-    };
+    let read = |pin: &Pin| built_wheels::describe(machine.store, pin);
     let coming = locked.packages.iter().filter(|pin| pin.late).chain(wheels).map(read).collect::<Result<Vec<_>>>()?;
     let mut finished: BTreeMap<_, _> =
         visible.iter().map(|(name, found)| (name.clone(), (found.version(), &found.metadata))).collect();
     let later = lock.steps.iter().skip_while(|other| other.name != *name).flat_map(|step| &step.provides);
     finished.extend(later.map(|stated| (stated.name.clone(), (stated.version.clone(), &unknown))));
     finished.extend(coming.iter().map(|(name, version, metadata)| (name.clone(), (version.clone(), metadata))));
-    let mut unmet = python::unmet(&finished, &inventory.markers);
+    let mut unmet = built_wheels::unmet(locked, &finished, &inventory)?;
+    finished.retain(|name, _| wheels.iter().all(|pin| pin.name != *name));
+    let without = python::unmet(&finished, &inventory.markers);
     unmet.retain(|unmet| {
-        !locked.tolerates(unmet)
-            && wheels.iter().any(|pin| pin.name == unmet.package || pin.name == unmet.requirement.name)
+        // They may ask for an extra of another package.
+        let is_new = lock.format().checks_built_wheels && without.iter().all(|other| other.key() != unmet.key());
+        is_new || wheels.iter().any(|pin| pin.name == unmet.package || pin.name == unmet.requirement.name)
     });
     if !unmet.is_empty() {
         let wanted = text::join(unmet.iter().map(|unmet| format!("\"{}\"", unmet.requirement.bare())), ", ");

@@ -25,6 +25,9 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, pins: &[&Pin], is_above_steps: 
     assembly.state.deletes |= !is_above_steps && !settled.deleted.is_empty();
     let mut groups = budget::wheel_layers(lock, assembly.state.deletes)?;
     groups.retain(|group| is_wanted(group[0]));
+    // The user's own code may have another version by now.
+    let built = |locked: &&Pin| part.packages.iter().find(|pin| pin.name == locked.name);
+    let groups: Vec<_> = groups.iter().map(|group| group.iter().filter_map(built).collect()).collect();
     let is_built_on = !is_above_steps && plan::operations(lock).iter().any(Operation::runs_commands);
     install(assembly, &part, &settled, &groups, is_built_on)
 }
@@ -62,7 +65,7 @@ pub fn install(
 }
 
 /// A layer of its own, because a file may move from an old package to another new one.
-fn deletions(machine: &Machine, tree: &Tree, deleted: &[PathBuf]) -> Result<Layer> {
+pub fn deletions(machine: &Machine, tree: &Tree, deleted: &[PathBuf]) -> Result<Layer> {
     let mut entries =
         deleted.iter().map(|path| Entry::whiteout(path)).map(|entry| (entry.path.clone(), entry)).collect();
     tree.add_parents(&mut entries, |folder| folder)?;

@@ -18,6 +18,7 @@ pub use second_build::under_other_conditions;
 /// Returns the digest of the image's manifest. `folder` is the lock's.
 pub fn build(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Digest> {
     let (format, mut lock) = (lock.format(), lock.clone());
+    lock.pin_own_code(folder)?;
     for copy in lock.copies.iter_mut().filter(|copy| copy.pin == Some(false)) {
         copy.tree = copy.local_files(folder, format)?.map(|(_, digest)| digest).or(copy.tree);
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Options, print};
 use crate::format::Format;
 use crate::import::Request;
-use crate::machine::Machine;
+
 use crate::manifest::Manifest;
 use crate::util::{Problem, files};
 
@@ -17,7 +17,7 @@ pub struct Arguments {
     /// The manifest to write
     #[arg(default_value = "app.toml")]
     manifest: PathBuf,
-    /// A requirements file, a pyproject.toml (with its uv.lock), a pylock.toml or a Dockerfile
+    /// A requirements file, a pyproject.toml, a pylock.toml, an environment.yml, a pixi.lock or a Dockerfile
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     /// A base that has Python [default: the Dockerfile's, else this machine's release from packages]
@@ -38,7 +38,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
 }
 
-pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
     let (path, shown) = (&arguments.manifest, arguments.manifest.display());
     if path.extension().is_none_or(|extension| extension != "toml") {
         bail!(
@@ -60,7 +60,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
         target: arguments.target.as_deref(),
         arguments: arguments.build_arg.iter().cloned().collect(),
     };
-    let draft = request.draft(machine.store)?;
+    let draft = request.draft()?;
     files::write(path, draft.to_toml()?)?;
     draft.notes.iter().for_each(|note| tracing::warn!("{note}"));
     match Manifest::read(path, Format::NEWEST) {

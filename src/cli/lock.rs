@@ -1,9 +1,9 @@
 //! `mlimg lock`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use serde_json::json;
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
 
 use super::{Options, print};
 use crate::image::Platform;
@@ -15,9 +15,9 @@ use crate::workflow::locks::Project;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The manifest, a TOML file
-    #[arg(required_unless_present = "upgrade")]
-    manifest: Option<PathBuf>,
+    /// The manifests, which are TOML files
+    #[arg(value_name = "MANIFEST", required_unless_present = "upgrade")]
+    manifests: Vec<PathBuf>,
     /// Where to write the lock [default: NAME.lock, in lockfiles/ or beside the manifest]
     #[arg(short, long, value_name = "LOCK")]
     output: Option<PathBuf>,
@@ -33,32 +33,63 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn manifest_and_upgrade(&self) -> Result<(PathBuf, Upgrade)> {
-        let mut names = self.upgrade.clone();
+    fn manifests_and_upgrade(&self) -> Result<(Vec<PathBuf>, Upgrade)> {
+        let (mut names, mut manifests) = (self.upgrade.clone(), self.manifests.clone());
         // In `lock --upgrade app.toml`, the flag has taken the manifest for a package's name.
-        let taken = || names.last_mut().filter(|name| name.ends_with(".toml")).map(|name| std::mem::take(name).into());
-        let manifest = self.manifest.clone().or_else(taken).filter(|path| !place::is_lock(path));
-        let manifest = manifest.ok_or_else(|| Problem::usage("`lock` needs a manifest, such as app.toml"))?;
-        Ok((manifest, if names.iter().any(String::is_empty) { Upgrade::All } else { Upgrade::Named(names) }))
+        if let Some(taken) = names
+            .last_mut()
+            .filter(|name| name.ends_with(".toml") && (manifests.is_empty() || Path::new(name).is_file()))
+        {
+            manifests.insert(0, std::mem::take(taken).into());
+        }
+        if manifests.is_empty() || manifests.iter().any(|path| place::is_lock(path)) {
+            bail!(Problem::usage("`lock` needs a manifest, such as app.toml"));
+        }
+        if manifests.len() > 1 && self.output.is_some() {
+            bail!(Problem::usage("--output names one lock, so it takes one manifest"));
+        }
+        Ok((manifests, if names.iter().any(String::is_empty) { Upgrade::All } else { Upgrade::Named(names) }))
+    }
+
+    fn lock(&self, machine: &Machine, manifest: &Path, upgrade: Upgrade, options: &Options) -> Result<Value> {
+        let path = self.output.clone().unwrap_or_else(|| place::of_manifest(manifest, self.platform));
+        let project = Project::open(manifest, path)?;
+        let lock = match self.check {
+            true => project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?,
+            false => project.update(machine, upgrade, self.platform)?,
+        };
+        let (changes, changed) = (lockfile::changes(project.lock.as_ref(), &lock), project.lock != Some(lock));
+        changes.iter().filter(|_| !options.json).for_each(print);
+        if !changed {
+            tracing::info!("{} is up to date", project.path.display());
+        }
+        Ok(json!({"lock": project.path.to_string_lossy(), "changed": changed, "changes": changes}))
     }
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (manifest, upgrade) = arguments.manifest_and_upgrade()?;
-    let path = arguments.output.clone().unwrap_or_else(|| place::of_manifest(&manifest, arguments.platform));
-    let project = Project::open(&manifest, path)?;
-    let lock = match arguments.check {
-        true => project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?,
-        false => project.update(machine, upgrade, arguments.platform)?,
+    let (manifests, upgrade) = arguments.manifests_and_upgrade()?;
+    let (result, code) = match &manifests[..] {
+        [only] => (arguments.lock(machine, only, upgrade, options)?, 0),
+        _ => each(&manifests, |manifest| arguments.lock(machine, manifest, upgrade.clone(), options)),
     };
-    let (changes, changed) = (lockfile::changes(project.lock.as_ref(), &lock), project.lock != Some(lock));
     if options.json {
-        print(json!({"lock": project.path.to_string_lossy(), "changed": changed, "changes": changes}));
-    } else {
-        changes.iter().for_each(print);
+        print(result);
     }
-    if !changed {
-        tracing::info!("{} is up to date", project.path.display());
-    }
-    Ok(0)
+    Ok(code)
+}
+
+/// One manifest's failure does not stop the others. Returns a list of the results, and the highest exit code.
+pub fn each(manifests: &[PathBuf], mut work: impl FnMut(&Path) -> Result<Value>) -> (Value, u8) {
+    let mut code = 0;
+    let one = |manifest: &PathBuf| {
+        tracing::info!("{}:", manifest.display());
+        let mut result = work(manifest).with_context(|| manifest.display().to_string()).unwrap_or_else(|error| {
+            code = code.max(Problem::of(&error).exit_code);
+            super::report(&error)
+        });
+        result["manifest"] = manifest.to_string_lossy().into();
+        result
+    };
+    (manifests.iter().map(one).collect(), code)
 }

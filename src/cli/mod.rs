@@ -9,6 +9,7 @@ mod images;
 mod init;
 mod inspect;
 mod lock;
+mod outdated;
 mod page;
 mod push;
 mod run;
@@ -44,10 +45,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Write a first manifest: empty, or from requirements, a uv project or a Dockerfile
+    /// Write a first manifest: empty, or from requirements, a Python project, a conda environment or a Dockerfile
     Init(init::Arguments),
     /// Pin everything that a manifest asks for
     Lock(lock::Arguments),
+    /// Show what `lock --upgrade` would change, and write nothing; exit 1 if anything would
+    Outdated(outdated::Arguments),
     /// Build an image from a lockfile or a manifest, and print its digest
     Build(build::Arguments),
     /// Check an image against its lock; with --gpu, quantize and build an engine on the GPU
@@ -111,17 +114,23 @@ pub fn main() -> ExitCode {
     screen::install(&cli.options);
     let delivered = |code| UNWRITTEN.get().map_or(Ok(code), |error| Err(anyhow!("cannot write the result: {error}")));
     ExitCode::from(execute(&cli).and_then(delivered).unwrap_or_else(|error| {
-        let Problem { exit_code, message, hint } = Problem::of(&error);
-        let message = text::redact(&message);
-        screen::say(&format!("error: {message}"));
-        if let Some(hint) = &hint {
-            screen::say(&format!("hint: {}", hint.replace('\n', "\n    ")));
-        }
+        let described = report(&error);
         if cli.options.json {
-            print(json!({"error": message, "hint": hint, "exit-code": exit_code}));
+            print(described);
         }
-        exit_code
+        Problem::of(&error).exit_code
     }))
+}
+
+/// Shows an error, and returns it for `--json`.
+fn report(error: &anyhow::Error) -> serde_json::Value {
+    let Problem { exit_code, message, hint } = Problem::of(error);
+    let message = text::redact(&message);
+    screen::say(&format!("error: {message}"));
+    if let Some(hint) = &hint {
+        screen::say(&format!("hint: {}", hint.replace('\n', "\n    ")));
+    }
+    json!({"error": message, "hint": hint, "exit-code": exit_code})
 }
 
 fn execute(cli: &Cli) -> Result<u8> {
@@ -136,7 +145,7 @@ fn execute(cli: &Cli) -> Result<u8> {
             tracing::debug!("cannot remove what an earlier run left: {error:#}");
         }
         match &cli.command {
-            Command::Init(arguments) => init::execute(machine, arguments, &cli.options),
+            Command::Init(arguments) => init::execute(arguments, &cli.options),
             Command::Inspect(arguments) => inspect::execute(machine, arguments, &cli.options),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -149,6 +158,7 @@ fn execute(cli: &Cli) -> Result<u8> {
                 Ok(0)
             }
             Command::Lock(arguments) => lock::execute(machine, arguments, &cli.options),
+            Command::Outdated(arguments) => outdated::execute(machine, arguments, &cli.options),
             Command::Build(arguments) => build::execute(machine, arguments, &cli.options),
             Command::Verify(arguments) => verify::execute(machine, arguments, &cli.options),
             Command::Run(arguments) => run::execute(machine, arguments, &cli.options),

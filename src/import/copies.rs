@@ -82,7 +82,7 @@ impl Reader<'_> {
             let exclude = if is_folder { self.ignored.exclude(&in_context) } else { Vec::new() };
             let (mode, owner) = (self.flag(flags, "chmod"), self.flag(flags, "chown"));
             let (to, line) = (self.stage.absolute(&to), self.stage.line);
-            self.stage.draft.copies.push(Copy { from, to, mode, owner, exclude, late: None, line });
+            self.stage.draft.copies.push(Copy { from, to, mode, owner, exclude, late: None, pin: None, line });
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ pub struct Draft {
     pub(super) base: Option<String>,
     pub(super) image: Image,
     pub(super) apt: Apt,
+    pub(super) conda: Conda,
     pub(super) pip: Pip,
     pub(super) sources: BTreeMap<String, Source>,
     pub(super) copies: Vec<Copy>,
@@ -65,6 +66,7 @@ pub struct Apt {
 #[derive(Default, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Pip {
+    pub project: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packages: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -81,6 +83,11 @@ pub struct Pip {
     pub no_index: Option<bool>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub extra_index: Vec<ExtraIndex>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Conda {
+    pub file: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -111,6 +118,7 @@ pub struct Copy {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub exclude: Vec<String>,
     pub late: Option<bool>,
+    pub pin: Option<bool>,
     #[serde(skip)]
     pub line: usize,
 }
@@ -190,7 +198,7 @@ impl Draft {
             Some(image) => format!("[base]\nimage = {}\n", Value::from(image.as_str())),
             None => BOOTSTRAP.into(),
         });
-        parts.extend([section("image", &self.image)?, section("apt", &self.apt)?]);
+        parts.extend([section("image", &self.image)?, section("apt", &self.apt)?, section("conda", &self.conda)?]);
         let pip = section("pip", &self.pip)?;
         parts.push(if pip.is_empty() { NO_PACKAGES.into() } else { pip });
         parts.extend([

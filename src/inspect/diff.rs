@@ -28,8 +28,9 @@ pub fn diff(machine: &Machine, first: &Image, second: &Image) -> Result<Differen
     let own = |image: &Image, other| Vec::from_iter(image.layers.iter().filter(|layer| !is_in(layer, other)).copied());
     let files = files::compare(machine, &own(first, second), &own(second, first))?;
     // Telling the packages takes a listing of every layer.
-    let is_record =
-        |path: &str| path == "/var/lib/dpkg/status" || [".dist-info", ".egg"].iter().any(|sign| path.contains(sign));
+    let is_record = |path: &str| {
+        path == "/var/lib/dpkg/status" || [".dist-info", ".egg", "/conda-meta/"].iter().any(|sign| path.contains(sign))
+    };
     let packages = match files.iter().any(|file| is_record(&file.path)) {
         true => changes(&packages(machine, first)?, &packages(machine, second)?),
         false => Vec::new(),
@@ -46,6 +47,12 @@ fn packages(machine: &Machine, image: &Image) -> Result<BTreeMap<String, String>
     let contents = Contents::of(machine, image)?;
     let mut all: BTreeMap<_, _> =
         contents.debs.into_iter().map(|(name, deb)| (format!("apt {name}"), deb.version)).collect();
+    all.extend(
+        contents
+            .conda
+            .into_keys()
+            .map(|[name, version, build]| (format!("conda {name}"), format!("{version}-{build}"))),
+    );
     for (name, version) in contents.python.into_keys() {
         all.entry(format!("pip {name}")).and_modify(|others| *others += &format!(", {version}")).or_insert(version);
     }

@@ -110,6 +110,9 @@ fn package_of(listed: &Listed) -> Option<String> {
     if let Some(name) = listed.path.strip_prefix("var/lib/dpkg/info/").and_then(|name| name.strip_suffix(".list")) {
         return name.split(':').next().filter(|name| !name.starts_with(".wh.")).map(str::to_owned);
     }
+    if let Some((_, record)) = listed.path.split_once("/conda-meta/").filter(|(_, name)| !name.starts_with(".wh.")) {
+        return installed::conda_package(record).map(|[name, version, _]| format!("{name} {version}"));
+    }
     let (_, inner) = listed.path.split_once("-packages/")?;
     let (name, version) = installed::distribution(inner.split('/').next()?)?;
     Some(format!("{name} {version}").trim_end().to_owned())
@@ -125,6 +128,15 @@ fn base_changes(lock: &Lock) -> Vec<Change> {
         plan.removed.iter().for_each(|(name, version)| add(format!("pip {name}"), version, None));
         for pin in &plan.packages {
             pin.replaces.iter().for_each(|old| add(format!("pip {}", pin.name), old, Some(pin.version.to_string())));
+        }
+    }
+    if let Some(plan) = &lock.conda {
+        for pin in &plan.packages {
+            let new = format!("{}-{}", pin.version, pin.build);
+            plan.removed
+                .get(&pin.name)
+                .into_iter()
+                .for_each(|old| add(format!("conda {}", pin.name), old, Some(new.clone())));
         }
     }
     if let Some(plan) = &lock.apt {

@@ -27,10 +27,20 @@ pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
             provided.map(|provided| vec![format!("the step {}", step.name), format!("{python} {}", provided.version)]),
         );
     }
+    let pins = lock.iter().flat_map(|lock| &lock.conda).flat_map(|plan| &plan.packages);
+    found.extend(chains(
+        &pins.map(|pin| (&*pin.name, (pin.version.clone(), &*pin.required_by))).collect(),
+        name,
+        "[conda]",
+    ));
     let outside = if lock.is_some() { "the base, a copy or a step" } else { "an image with no lock" };
     if found.is_empty() {
         let versions = contents.python.keys().filter(|(other, _)| other.as_ref() == python);
         found.extend(versions.map(|(_, version)| vec![outside.into(), format!("{python} {version}")]));
+    }
+    if found.is_empty() {
+        let versions = contents.conda.keys().filter(|[other, ..]| other == name);
+        found.extend(versions.map(|[_, version, _]| vec![outside.into(), format!("{name} {version}")]));
     }
     let plans = lock.iter().flat_map(|lock| [(&lock.apt, "[apt]"), (&lock.base.bootstrap, "the bootstrap")]);
     let mut planned = plans.map(|(plan, root)| {

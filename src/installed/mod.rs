@@ -22,6 +22,8 @@ pub struct Contents {
     pub debs: BTreeMap<String, apt::Installed>,
     /// Each Python distribution's name and version, with the folder that has it.
     pub python: BTreeMap<(PackageName, String), String>,
+    /// Each conda package's name, version and build, with the prefix that has it.
+    pub conda: BTreeMap<[String; 3], String>,
 }
 
 impl Contents {
@@ -44,6 +46,7 @@ impl Contents {
             system: field("ID=").map(|id| (id, field("VERSION_ID=").unwrap_or_default())),
             debs: debs(store, &tree, image.platform().rsplit('/').next().unwrap_or_default())?,
             python,
+            conda: conda_packages(&tree),
             lock: on_top.map_or_else(|| lock_in(store, &tree), |own| Ok(Some(own)))?.map(|embedded| embedded.lock),
         })
     }
@@ -77,6 +80,17 @@ pub fn lock_on_top(machine: &Machine, image: &Image) -> Result<Option<Embedded>>
     lock_in(machine.store, &last_layer(machine, image)?)
 }
 
+/// The name, version and build, from the name of a record in `conda-meta`.
+pub fn conda_package(record: &str) -> Option<[String; 3]> {
+    let mut parts = record.strip_suffix(".json")?.rsplitn(3, '-').map(str::to_owned);
+    let (build, version) = (parts.next()?, parts.next()?);
+    Some([parts.next()?, version, build])
+}
+
+fn conda_packages(tree: &Tree) -> BTreeMap<[String; 3], String> {
+    named_in(tree, "/conda-meta", conda_package)
+}
+
 /// From the name of its metadata. The version is empty where that does not have it.
 pub fn distribution(metadata: &str) -> Option<(PackageName, String)> {
     let mut parts =
@@ -84,12 +98,17 @@ pub fn distribution(metadata: &str) -> Option<(PackageName, String)> {
     Some((parts.next()?.parse().ok()?, parts.next().unwrap_or_default().to_owned()))
 }
 
-fn distributions(tree: &Tree) -> BTreeMap<(PackageName, String), String> {
+pub fn distributions(tree: &Tree) -> BTreeMap<(PackageName, String), String> {
+    named_in(tree, "-packages", distribution)
+}
+
+/// What `parse` makes of the names in the folders with this `ending`, each with its folder.
+fn named_in<T: Ord>(tree: &Tree, ending: &str, parse: fn(&str) -> Option<T>) -> BTreeMap<T, String> {
     let (mut found, mut todo) = (BTreeMap::new(), Vec::from_iter(tree.get("").map(|root| (String::new(), root))));
     while let Some((folder, node)) = todo.pop() {
         for (name, child) in &node.children {
-            match folder.ends_with("-packages").then(|| distribution(name)).flatten() {
-                Some(distribution) => drop(found.insert(distribution, folder.clone())),
+            match folder.ends_with(ending).then(|| parse(name)).flatten() {
+                Some(package) => drop(found.insert(package, folder.clone())),
                 None if !child.children.is_empty() => todo.push((format!("{folder}/{name}"), child)),
                 None => {}
             }

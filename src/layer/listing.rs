@@ -1,5 +1,6 @@
 //! What one layer holds, read once and remembered by its digest.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -87,6 +88,30 @@ pub fn list(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
     store
         .memoize("listing", &(digest, KEPT), is_whole, || read(store, layer))
         .with_context(|| format!("cannot read the layer {digest}"))
+}
+
+/// Visits the content that each of the real `paths` has in the topmost layer with it. Only those layers are read.
+pub fn read_files(
+    store: &Store,
+    layers: &[Layer],
+    mut paths: BTreeSet<String>,
+    mut visit: impl FnMut(&str, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
+    for layer in layers.iter().rev() {
+        if paths.is_empty() {
+            break;
+        }
+        let mut here = std::collections::BTreeMap::new();
+        for listed in list(store, layer)?.into_iter().filter(|listed| paths.remove(&listed.path)) {
+            here.insert(listed.hard_link.unwrap_or(listed.path.clone()), listed.path);
+        }
+        if !here.is_empty() {
+            layer.each_entry(store.open_blob(&layer.blob.digest)?, |entry| {
+                here.get(&*clean_path(&entry.path()?)?.to_string_lossy()).map_or(Ok(()), |path| visit(path, entry))
+            })?;
+        }
+    }
+    Ok(())
 }
 
 fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {

@@ -1,6 +1,6 @@
 //! The files of a stack of layers, without their content.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -128,6 +128,27 @@ impl Tree {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         let folder = self.resolve(folder)?;
         Ok(if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") })
+    }
+
+    /// The topmost paths below `folder` that go if `files` do, with their bytecode. An empty folder would still import.
+    pub fn emptied_by(&self, files: &BTreeSet<String>, folder: &str) -> Vec<PathBuf> {
+        fn goes(node: &Node, path: &str, files: &BTreeSet<String>, found: &mut Vec<PathBuf>) -> bool {
+            let mut below = Vec::new();
+            let mut is_emptied = true;
+            for (name, child) in &node.children {
+                is_emptied &= goes(child, &format!("{path}/{name}"), files, &mut below);
+            }
+            let source = path
+                .rsplit_once("/__pycache__/")
+                .and_then(|(folder, name)| Some(format!("{folder}/{}.py", name.split_once('.')?.0)));
+            let is_listed = files.contains(path) || source.is_some_and(|source| files.contains(&source));
+            let goes = if node.children.is_empty() { is_listed } else { is_emptied };
+            found.extend(if goes { vec![path.into()] } else { below });
+            goes
+        }
+        let mut found = Vec::new();
+        self.get(folder).map(|node| goes(node, folder, files, &mut found));
+        found
     }
 
     /// The content of one of the files that listings keep.

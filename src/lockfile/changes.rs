@@ -31,6 +31,12 @@ fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
             facts.insert((place, kind, name.clone()), instead("removed".into(), Some(version.clone())));
         }
     }
+    if let Some(plan) = &lock.conda {
+        for pin in &plan.packages {
+            let fact = instead(format!("{}-{}", pin.version, pin.build), plan.removed.get(&pin.name).cloned());
+            facts.insert((2, "conda", pin.name.clone()), fact);
+        }
+    }
     if let Some(plan) = &lock.pip {
         let pins = plan
             .packages
@@ -41,7 +47,15 @@ fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
             plan.removed.iter().map(|(name, version)| (name, instead("removed".into(), Some(version.to_string()))));
         facts.extend(pins.chain(kept).chain(removed).map(|(name, fact)| ((3, "pip", name.to_string()), fact)));
     }
-    facts.extend(lock.sources.iter().map(|(name, pin)| ((4, "source", name.to_string()), pin.version())));
+    for (name, own) in lock.recipes.iter().filter_map(|recipe| Some((&recipe.package, recipe.own_code.as_ref()?))) {
+        facts.insert((3, "pip", name.to_string()), format!("{} (your own code)", own.version));
+    }
+    facts.extend(
+        lock.sources
+            .iter()
+            .filter(|(_, pin)| !pin.own_code)
+            .map(|(name, pin)| ((4, "source", name.to_string()), pin.version())),
+    );
     for copy in &lock.copies {
         let hash = Digest::of_value(copy).map(|digest| digest.short()).unwrap_or_default();
         facts.entry((5, "copy", copy.to.to_string())).or_default().push_str(&hash);

@@ -10,11 +10,17 @@ use crate::manifest::{Manifest, SCHEMA};
 
 /// A header, the lines that it needs, and changes that each replace the line of their key or add one.
 const CHANGES: &[(&str, &str, &str)] = &[
+    ("", "", "extends = 'shared.toml'"),
     ("[base]", "image = 'a'", "image = 'b'"),
     ("[base]", "bootstrap = true", "suite = 'a'; mirror = 'http://h.test'; keyring = 'a.txt'"),
     ("[image]", "", "name = 'b'; platform = 'linux/arm64'; max-layers = 9; compression = 'zstd'; workdir = '/a'"),
     ("[image]", "", "entrypoint = []; cmd = []; cmd = ['']; ports = [1]; env = { A = '' }; labels = { a = '' }"),
-    ("[apt]", "", "packages = ['aa']; remove = ['aa']; base-sources = false; reinstall = true"),
+    ("[apt]", "", "packages = ['aa']; remove = ['aa']; base-sources = false; reinstall = true; upgrade = true"),
+    ("[conda]", "", "packages = ['a']; file = 'a.yml'; channels = ['a']; prefix = '/a'; cuda = '12'"),
+    ("[conda]", "file = 'a.lock'", "environment = 'a'"),
+    ("[pip]", "", "exclude = ['a']; project = 'project'; python = '3.12'"),
+    ("[pip]", "project = 'project'", "extras = ['a']; groups = ['a']"),
+    ("[pip.build.a]", "", "config-settings = { a = '' }"),
     ("[[apt.repository]]", "url = 'http://h.test'; suite = 'a'; key = 'a.txt'", "url = 'http://i.test'; suite = 'b'"),
     ("[[apt.repository]]", "url = 'http://h.test'; suite = 'a'; key = 'a.txt'", "key = 'b.txt'; components = []"),
     ("[pip]", "", "packages = ['a']; late = ['a']; requirements = ['a.txt']; constraints = ['a<1']; override = ['a']"),
@@ -72,9 +78,18 @@ fn a_change_to_any_key_makes_the_lock_stale() {
     for name in ["a.txt", "b.txt", "a-1-py3-none-any.whl", "folder/a", "other/b"] {
         crate::util::files::write(&folder.path().join(name), &name[..1]).unwrap();
     }
+    for (name, content) in [
+        ("a.yml", "dependencies: [a]"),
+        ("a.lock", "a"),
+        ("project/pyproject.toml", "project.optional-dependencies.a = []\ndependency-groups.a = []"),
+        ("shared.toml", "image.name = 'b'"),
+    ] {
+        crate::util::files::write(&folder.path().join(name), content).unwrap();
+    }
     let read = |header: &str, lines: Vec<&str>| {
         let base = if header == "[base]" { "" } else { "base.image = 'a'" };
-        let text = format!("{base}\n[source.s]\npath = 'folder'\n{header}\n{}", lines.join("\n"));
+        let (top, lines) = if header.is_empty() { (lines.concat(), Vec::new()) } else { (String::new(), lines) };
+        let text = format!("{top}\n{base}\n[source.s]\npath = 'folder'\n{header}\n{}", lines.join("\n"));
         std::fs::write(folder.path().join("a.toml"), text.replace("HASH", &"0".repeat(64))).unwrap();
         Manifest::read(&folder.path().join("a.toml"), Format::NEWEST).unwrap()
     };
@@ -89,7 +104,7 @@ fn a_change_to_any_key_makes_the_lock_stale() {
         let (before, after) = (read(header, before), read(header, after));
         assert!(lock_of(&before).is_fresh_for(&before), "{header} {key}");
         assert!(!lock_of(&before).is_fresh_for(&after) && !lock_of(&after).is_fresh_for(&before), "{header} {key}");
-        tried.insert(format!(".{}.{key}", header.trim_matches(['[', ']'])));
+        tried.insert(format!(".{}.{key}", header.trim_matches(['[', ']'])).replace("..", "."));
     };
     for (header, needed, changes) in CHANGES {
         for change in changes.split("; ") {

@@ -5,6 +5,7 @@ mod embedded;
 #[cfg(test)]
 mod freshness_tests;
 mod logins;
+mod own_code;
 pub mod place;
 #[cfg(test)]
 mod tests;
@@ -24,9 +25,10 @@ use crate::manifest::{self, Copy, ImageName, ImageSettings, Run, Variable, Verif
 use crate::source::{self, Name, Place};
 use crate::store::Digest;
 use crate::util::{Problem, files, is_default, text};
-use crate::{apt, python};
+use crate::{apt, conda, python};
 pub use changes::changes;
 pub use embedded::{EMBEDDED, Embedded};
+pub use own_code::OwnCode;
 
 /// Docker stops near 125 layers.
 const DEFAULT_MAX_LAYERS: usize = 120;
@@ -43,6 +45,7 @@ pub struct Lock {
     pub image: ImageSettings,
     pub base: Base,
     pub apt: Option<apt::Plan>,
+    pub conda: Option<conda::Plan>,
     #[serde(default, rename = "source", skip_serializing_if = "is_default")]
     pub sources: BTreeMap<Name, source::Pin>,
     #[serde(default, rename = "copy", skip_serializing_if = "is_default")]
@@ -83,13 +86,17 @@ pub type Step = manifest::Step<Option<apt::Plan>, Vec<python::Pin>>;
 
 /// How the pin with this name and hash, which is not a wheel, becomes one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Recipe {
     pub package: python::PackageName,
-    #[serde(serialize_with = "crate::store::bare_digest")]
-    pub sha256: Digest,
+    /// The user's own code has none until a build has read it, and `own_code` in its place.
+    #[serde(default, serialize_with = "crate::store::bare_digest_if_any")]
+    pub sha256: Option<Digest>,
+    pub own_code: Option<OwnCode>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: BTreeMap<Variable, String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub config_settings: BTreeMap<String, Vec<String>>,
     pub apt: Option<apt::Plan>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub pip: Vec<python::Pin>,

@@ -40,7 +40,7 @@ fn an_images_lock_from_the_future_is_read_as_far_as_it_is_understood() {
     let Embedded { lock, unknown } = Embedded::parse(&future).unwrap();
     assert_eq!(
         text::join(unknown, " "),
-        "conda format pip.package.licence verify.gpu.bandwidth verify.gpu.quantization"
+        "cargo format pip.package.licence verify.gpu.bandwidth verify.gpu.quantization"
     );
     assert_eq!((lock.pip, lock.user), (parse(EVERY_KEY).pip, parse(EVERY_KEY).user));
     assert!(Embedded::parse("format = 7").is_err());

@@ -35,6 +35,11 @@ impl Copy {
     /// The `owner` that stands for the image's user, whatever its name and IDs.
     pub const USER: &str = "user";
 
+    pub fn link(target: &str, to: AbsolutePath) -> Self {
+        let (from, mode, owner, exclude, late, pin, tree) = Default::default();
+        Self { from, link: Some(target.to_owned()), to, mode, owner, exclude, late, pin, tree }
+    }
+
     pub fn belongs_to_user(&self) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.as_str() == Self::USER)
     }

@@ -1,8 +1,10 @@
 //! The manifest: what the user wishes for. Reading one needs no network.
 
+mod conda;
 mod copy;
 #[cfg(test)]
 mod documents;
+mod extends;
 mod pip;
 mod sections;
 mod source;
@@ -23,11 +25,11 @@ use crate::image::Location;
 use crate::python::Link;
 use crate::source::{self as trees, Name, Place};
 use crate::store::Digest;
-use crate::util::{Problem, files, text};
+use crate::util::{Problem, files};
 pub use copy::Copy;
-pub use pip::{Pip, PipInputs};
+pub use pip::{BuildSettings, ExtraIndex, Pip, PipInputs};
 pub use sections::{Apt, Base, Codec, GpuChecks, ImageSettings, Repository, Run, Verify};
-pub use step::{Provided, Step};
+pub use step::{Provided, Step, Tool};
 pub use values::{ImageName, PythonGlob, Timeout, Variable};
 
 /// A test keeps it in step with these types, and sees that every key has a description.
@@ -36,11 +38,16 @@ pub const SCHEMA: &str = include_str!("../../docs/manifest.schema.json");
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Sections {
+    #[serde(skip_serializing)]
+    #[expect(dead_code, reason = "it is merged before this is read, and is here for the schema")]
+    extends: Option<PathBuf>,
     #[serde(default)]
     pub image: ImageSettings,
     pub base: Base,
     #[serde(default)]
     pub apt: Apt,
+    #[serde(default)]
+    pub conda: conda::Conda,
     #[serde(default)]
     pub pip: Pip,
     #[serde(default, skip_serializing)]
@@ -115,13 +122,12 @@ pub struct Manifest {
 impl Manifest {
     /// The `format` says which local files an `exclude` leaves out of the fingerprint.
     pub fn read(path: &Path, format: Format) -> Result<Self> {
-        let (origin, content) = (path.to_string_lossy(), text::read(path)?);
-        let mut sections: Sections = text::parse_toml(&origin, &content)?;
+        let (origin, mut sections) = (path.to_string_lossy(), extends::read::<Sections>(path)?);
         let folder = files::folder_of(path);
         let sources =
             sections.complete(&folder, format).map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
         // What sources hold is settled by their pins, and is read when those are made.
-        let pip = PipInputs::read(&sections.pip, path, &|name, _| {
+        let mut pip = PipInputs::read(&sections.pip, path, &|name, _| {
             if !sources.contains_key(name) {
                 bail!(Problem::usage(format!("{origin}: there is no [source.{name}]")));
             }
@@ -139,6 +145,7 @@ impl Manifest {
         let mut meaning = serde_json::to_value(&sections)?;
         meaning["source"] = serde_json::to_value(&sources)?;
         meaning["from-sources"] = serde_json::to_value(&pip.unread)?;
+        meaning["conda"]["file"] = serde_json::to_value(sections.conda.meaning_of_file(&folder, &mut pip)?)?;
         drop_unset(&mut meaning);
         meaning.sort_all_objects();
         // An empty list clears these two, which is not the same as leaving them out.

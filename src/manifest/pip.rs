@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::step::Tool;
 use super::values::{PythonGlob, Variable};
 use crate::apt::Wanted;
+use crate::conda::Environment;
+use crate::python::project::{Followed, meaning_of_folder};
 use crate::python::requirements_file::{Line, Requirements};
-use crate::python::{FileName, Link, PackageName, Project, Requirement};
+use crate::python::{ExtraName, FileName, Link, PackageName, Project, Requirement, Version};
 use crate::source::{Name, Place};
 use crate::store::Digest;
 use crate::util::{Problem, WebUrl, files};
@@ -34,6 +36,12 @@ pub struct Pip {
     wheels: Vec<Place>,
     #[serde(skip_serializing, rename = "override")]
     overrides: Vec<Requirement>,
+    project: Option<PathBuf>,
+    #[schemars(with = "Vec<String>")]
+    extras: Vec<ExtraName>,
+    #[schemars(with = "Vec<String>")]
+    groups: Vec<ExtraName>,
+    pub exclude: BTreeSet<PythonGlob>,
     pub protect: BTreeSet<PythonGlob>,
     pub replace: BTreeSet<PythonGlob>,
     pub remove: BTreeSet<PythonGlob>,
@@ -44,12 +52,23 @@ pub struct Pip {
     pub exclude_newer: Option<Cutoff>,
     pub bytecode: Option<bool>,
     pub python: Option<String>,
-    index: Option<WebUrl>,
+    index: Option<Link>,
     find_links: Vec<Link>,
     no_index: bool,
     pub extra_index: Vec<ExtraIndex>,
     #[schemars(with = "BTreeMap<String, BuildSettings>")]
     pub build: BTreeMap<PackageName, BuildSettings>,
+}
+
+impl Pip {
+    /// `python`, if that is a version and not a program.
+    pub fn python_version(&self) -> Option<Version> {
+        self.python.as_ref().filter(|text| text.starts_with(|c: char| c.is_ascii_digit()))?.parse().ok()
+    }
+
+    pub fn interpreter(&self) -> &str {
+        self.python.as_deref().filter(|_| self.python_version().is_none()).unwrap_or("python3")
+    }
 }
 
 /// `[pip.build.NAME]`: how a package that comes as source is built.
@@ -63,6 +82,7 @@ pub struct BuildSettings {
     pub from_image: BTreeSet<PackageName>,
     pub apt: BTreeSet<Wanted>,
     pub env: BTreeMap<Variable, String>,
+    pub config_settings: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -102,6 +122,8 @@ pub struct PipInputs {
     pub requirements: Requirements,
     pub late: Vec<Line>,
     pub overrides: Vec<Line>,
+    /// Its requirements are among the others only after `follow`.
+    pub project: Followed,
     /// What was named in sources that are not at hand, with the key that names it.
     pub(super) unread: BTreeSet<(&'static str, String)>,
 }
@@ -123,7 +145,7 @@ impl PipInputs {
                     .hint("name a step's wheels in its own `wheels`")
             ),
         };
-        let line = |requirement: Requirement| Line { requirement, hashes: Vec::new(), origin: Line::MANIFEST.into() };
+        let line = |requirement| Line::new(requirement, Line::MANIFEST);
         let mut lines = |requirements: &[Requirement]| {
             let located = |requirement: &Requirement| {
                 let mut requirement = requirement.within(&folder);
@@ -169,8 +191,49 @@ impl PipInputs {
                 all.wanted.push(line(wheel));
             }
         }
-        all.index = pip.index.clone().or(all.index);
-        Ok(Self { requirements: all, late, overrides, unread })
+        all.index = pip.index.as_ref().map(|index| index.within(&folder)).or(all.index);
+        let is_excluded = |name: &PackageName| pip.exclude.iter().any(|glob| glob.matches(name.as_ref()));
+        let project = match &pip.project {
+            Some(path) => Followed::read(&folder.join(path), &pip.extras, &pip.groups, is_excluded)?,
+            None if pip.extras.is_empty() && pip.groups.is_empty() => Followed::default(),
+            None => bail!(Problem::usage(format!("{}: `extras` and `groups` need a `project`", manifest.display()))),
+        };
+        Ok(Self { requirements: all, late, overrides, project, unread })
+    }
+
+    /// Takes the Python packages of the conda file at `path`.
+    pub fn add_environment(&mut self, path: &Path, file: &Environment) -> Result<()> {
+        if !file.locked_pip.is_empty() {
+            self.project.lock.get_or_insert(path.to_owned());
+            self.project.wanted.extend(file.locked_pip.iter().map(|locked| locked.requirement.clone()));
+            self.project.locked.extend(file.locked_pip.clone());
+        }
+        self.requirements.read_text(path, &file.pip.join("\n"))
+    }
+
+    /// Adds the project's requirements, of which those that name a file or a folder count only if they are needed.
+    pub fn follow(&mut self) {
+        let (project, all) = (&mut self.project, &mut self.requirements);
+        let line = |requirement| Line::new(requirement, "the project");
+        let is_overridden = |name: &PackageName| self.overrides.iter().any(|line| line.requirement.name == *name);
+        project.overrides.retain(|requirement| !is_overridden(&requirement.name));
+        project.locked.retain(|locked| !is_overridden(&locked.requirement.name));
+        for locked in project.locked.extract_if(.., |locked| !locked.is_from_an_index()) {
+            // The lock has the commit, where the requirement may have a branch.
+            for wanted in
+                project.wanted.iter_mut().chain(&mut project.overrides).filter(|it| it.name == locked.requirement.name)
+            {
+                (wanted.link, wanted.project) = (None, None);
+            }
+            let hashes =
+                locked.files.values().flatten().filter(|_| locked.requirement.link.is_some()).copied().collect();
+            all.constraints.push(Line { hashes, ..line(locked.requirement) });
+        }
+        all.wanted.extend(project.wanted.drain(..).map(line));
+        all.constraints.extend(project.constraints.drain(..).map(line));
+        self.overrides.extend(project.overrides.drain(..).map(line));
+        all.index = all.index.take().or(project.default_index.take());
+        all.no_index |= project.no_index;
     }
 
     pub fn wants_nothing(&self) -> bool {
@@ -185,9 +248,10 @@ impl PipInputs {
     /// The same for the same requirements in any order, spelling or folder.
     pub(super) fn key(&self, folder: &Path) -> Result<impl Serialize> {
         let line = |line: &Line| {
-            let content = match &line.requirement.link {
-                Some(Link::Path(path)) => {
-                    Some(Digest::of_file(path).map_err(|error| Problem::usage(error.to_string()))?)
+            let content = match (line.requirement.local_path(), &line.requirement.project) {
+                (Some(path), None) => Some(Digest::of_file(path).map_err(|error| Problem::usage(error.to_string()))?),
+                (Some(path), _) => {
+                    Some(Digest::of_value(&(meaning_of_folder(path)?, files::relative_to(folder, path)?))?)
                 }
                 _ => None,
             };
@@ -200,8 +264,17 @@ impl PipInputs {
             Link::Path(path) => files::relative_to(folder, path).map(Link::Path),
             Link::Url(_) => Ok(link.clone()),
         };
-        let links = all.find_links.iter().map(place).collect::<Result<Vec<_>>>()?;
-        let options = (&all.index, &all.extra_indexes, links, all.no_index, all.prereleases, &all.binary);
-        Digest::of_value(&(lines.collect::<Result<Vec<_>>>()?, options))
+        let places = |links: &[Link]| links.iter().map(place).collect::<Result<Vec<_>>>();
+        let index = all.index.as_ref().map(place).transpose()?;
+        let options =
+            (index, places(&all.extra_indexes)?, places(&all.find_links)?, all.no_index, all.prereleases, &all.binary);
+        let first = Digest::of_value(&(lines.collect::<Result<Vec<_>>>()?, options))?;
+        let files = self.project.locked.iter().filter(|locked| locked.requirement.link.is_some());
+        let files = files.map(|locked| line(&Line::new(locked.requirement.clone(), ""))).collect::<Result<Vec<_>>>()?;
+        // Without these, the key is what it was in the first release.
+        if self.project.meaning.is_empty() && all.config_settings.is_empty() && all.remote.is_empty() {
+            return Ok(first);
+        }
+        Digest::of_value(&(first, &self.project.meaning, files, &all.config_settings, &all.remote))
     }
 }

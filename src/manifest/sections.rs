@@ -83,6 +83,8 @@ pub struct Apt {
     pub base_sources: Option<bool>,
     #[serde(skip_serializing_if = "is_default")]
     pub reinstall: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upgrade: bool,
     #[serde(rename = "repository")]
     pub repositories: Vec<Repository>,
 }

@@ -1,4 +1,4 @@
-//! Shares among the wheels the layers that the other operations leave.
+//! Shares among the packages the layers that the other operations leave.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 
 use super::{Operation, operations};
+use crate::conda;
 use crate::format::Format;
 use crate::lockfile::Lock;
 use crate::python::Pin;
@@ -16,7 +17,8 @@ use crate::util::Problem;
 /// files of the base, which only the base's files can tell.
 pub fn wheel_layers(lock: &Lock, deletes: bool) -> Result<Vec<Vec<&Pin>>> {
     let operations = operations(lock);
-    let used = operations.iter().map(Operation::reserved_layers).sum::<usize>() + usize::from(deletes);
+    let of_conda = lock.conda.as_ref().map_or(0, |plan| conda_layers(lock, plan).len());
+    let used = operations.iter().map(Operation::reserved_layers).sum::<usize>() + of_conda + usize::from(deletes);
     let parts = operations.iter().filter(|operation| !operation.pins().is_empty()).count();
     let (least, most) = (used + parts, lock.max_layers());
     if least > most {
@@ -31,24 +33,32 @@ pub fn wheel_layers(lock: &Lock, deletes: bool) -> Result<Vec<Vec<&Pin>>> {
     let (room, pins) = (most - used, lock.pip.iter().flat_map(|plan| &plan.packages));
     let (late, early): (Vec<_>, Vec<_>) =
         pins.partition(|pin| pin.late && (room > 1 || operations.iter().any(Operation::runs_commands)));
-    let top = group(lock.format(), late, if early.is_empty() { room } else { (room / 4).max(1) });
-    Ok([group(lock.format(), early, room - top.len()), top].concat())
+    let describe = |pin: &Pin| (pin.name.to_string(), pin.size);
+    let top = group(lock.format(), late, describe, if early.is_empty() { room } else { (room / 4).max(1) });
+    Ok([group(lock.format(), early, describe, room - top.len()), top].concat())
 }
 
-fn group(format: Format, mut pins: Vec<&Pin>, room: usize) -> Vec<Vec<&Pin>> {
-    pins.sort_by_key(|pin| (Reverse(pin.size), &pin.name));
+/// They get a third of what the base leaves, whatever else the image has, since they are made before the rest is locked.
+pub fn conda_layers<'a>(lock: &Lock, plan: &'a conda::Plan) -> Vec<Vec<&'a conda::Pin>> {
+    let room = (lock.max_layers().saturating_sub(lock.base.layers) / 3).max(1);
+    group(lock.format(), plan.packages.iter().collect(), |pin| (pin.name.clone(), pin.size), room)
+}
+
+/// `describe` gives a package's name and size.
+fn group<T>(format: Format, mut pins: Vec<&T>, describe: fn(&T) -> (String, u64), room: usize) -> Vec<Vec<&T>> {
+    pins.sort_by_cached_key(|pin| (Reverse(describe(pin).1), describe(pin).0));
     let buckets = (room / 2).clamp(1, format.shared_layers);
-    let alone =
-        pins.iter().take(room.saturating_sub(buckets)).take_while(|pin| pin.size >= format.own_layer_from).count();
+    let large = pins.iter().take(room.saturating_sub(buckets));
+    let alone = large.take_while(|pin| describe(pin).1 >= format.own_layer_from).count();
     // By name alone, so that a new version stays in its bucket and changes no other.
-    let place = |(rank, pin): (usize, &Pin)| match rank < alone {
-        true => (0, Some(pin.name.clone())),
-        false => (1 + usize::from(Digest::of(pin.name.as_ref()).bytes()[0]) % buckets, None),
+    let place = |rank: usize, name: String| match rank < alone {
+        true => (0, Some(name)),
+        false => (1 + usize::from(Digest::of(name).bytes()[0]) % buckets, None),
     };
     let mut layers = BTreeMap::<_, Vec<_>>::new();
     for (rank, pin) in pins.into_iter().enumerate() {
-        layers.entry(place((rank, pin))).or_default().push(pin);
+        layers.entry(place(rank, describe(pin).0)).or_default().push(pin);
     }
-    layers.values_mut().for_each(|layer| layer.sort_by_key(|pin| &pin.name));
+    layers.values_mut().for_each(|layer| layer.sort_by_cached_key(|pin| describe(pin).0));
     layers.into_values().collect()
 }

@@ -4,12 +4,12 @@ pub mod budget;
 #[cfg(test)]
 mod tests;
 
-use crate::apt;
 use crate::lockfile::{Lock, Step};
 use crate::manifest::Copy;
 use crate::python::Pin;
 use crate::source::Place;
 use crate::util::text;
+use crate::{apt, conda};
 
 /// The label of the layer that deletes the packages which wheels replace.
 pub const REMOVAL: &str = "remove replaced Python packages";
@@ -18,6 +18,7 @@ pub const REMOVAL: &str = "remove replaced Python packages";
 pub enum Operation<'a> {
     Base(usize),
     Apt(&'a apt::Plan),
+    Conda(&'a conda::Plan),
     /// Sets the image's variables, which everything above sees.
     Variables,
     Copy(&'a Copy),
@@ -44,6 +45,7 @@ pub fn operations(lock: &Lock) -> Vec<Operation<'_>> {
 
     let mut all = vec![Operation::Base(lock.base.layers)];
     all.extend(lock.apt.iter().filter(|plan| !plan.changes_nothing()).map(Operation::Apt));
+    all.extend(lock.conda.iter().map(Operation::Conda));
     all.push(Operation::Variables);
     all.extend(copies(&Copy::is_early));
     all.push(Operation::Prepare);
@@ -79,6 +81,7 @@ impl Operation<'_> {
             Self::Base(layers) => *layers,
             Self::Apt(_) | Self::Copy(_) | Self::UserAndLock => 1,
             Self::Variables | Self::Prepare | Self::Finish => 0,
+            Self::Conda(plan) => usize::from(!plan.removed.is_empty()) + usize::from(plan.runs_commands()),
             Self::Wheels { pins, is_above_steps } => {
                 usize::from(*is_above_steps && pins.iter().any(|pin| pin.replaces.is_some()))
             }

@@ -17,7 +17,7 @@ use crate::python::index::Indexes;
 use crate::source::{Files, Sources};
 use crate::store::{Blob, Store};
 use crate::util::{Problem, files, parallel, progress::Task};
-use crate::{apt, image, python};
+use crate::{apt, conda, image, python};
 
 const VERSION: u32 = 1;
 const TABLE: &str = "bundle.json";
@@ -36,6 +36,7 @@ struct Table {
 /// Returns how many bytes of inputs it has. `folder` is the lock's.
 pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Result<u64> {
     let (store, mut lock, mut blobs) = (machine.store, lock.clone(), Vec::new());
+    lock.pin_own_code(folder)?;
     let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
     let (mut layers, mut tree) = (Vec::new(), Tree::default());
     if let Some(digest) = lock.base.digest {
@@ -46,6 +47,10 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
     for plan in lock.base.bootstrap.iter().chain(&lock.apt).chain(lock.tools().filter_map(|(_, debs, _)| debs)) {
         apt::fetch(machine, plan, &layers, &tree)?;
         blobs.extend(plan.packages.iter().map(|deb| deb.blob()));
+    }
+    if let Some(plan) = &lock.conda {
+        conda::fetch_all(machine, &plan.packages)?;
+        blobs.extend(plan.packages.iter().map(conda::Pin::blob));
     }
     python::fetch_all(lock.pins(), &Indexes::new(machine), &sources, folder)?;
     blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(|pin| Blob { digest: pin.sha256, size: pin.size }));

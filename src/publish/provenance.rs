@@ -32,6 +32,10 @@ pub fn statement(digest: &Digest, lock: &Lock, system: &str) -> Value {
             add(format!("{user}: {}", pin.name), Some(uri), "sha256", Some(pin.sha256.hex()));
         }
     }
+    for pin in lock.conda.iter().flat_map(|plan| &plan.packages) {
+        let uri = purl("conda", &pin.name, &pin.version, &[("build", &pin.build), ("channel", pin.channel.as_str())]);
+        add(format!("image: {}", pin.name), Some(uri), "sha256", Some(pin.sha256.hex()));
+    }
     for (name, pin) in &lock.sources {
         let (name, url) = (format!("source:{name}"), pin.url.as_ref());
         add(name.clone(), pin.git.as_ref().map(|remote| format!("git+{remote}")), "gitCommit", pin.commit.clone());

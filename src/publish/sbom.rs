@@ -64,6 +64,13 @@ fn packages(contents: &Contents) -> Vec<Package> {
             sha256,
         }
     });
+    let conda = contents.conda.keys().map(|[name, version, build]| {
+        let mut pins = lock.iter().flat_map(|lock| &lock.conda).flat_map(|plan| &plan.packages);
+        let pin = pins.find(|pin| [&pin.name, &pin.version, &pin.build] == [name, version, build]);
+        let (channel, subdir) = pin.map(|pin| (pin.channel.as_str(), pin.subdir.as_str())).unwrap_or_default();
+        let url = purl("conda", name, version, &[("build", build), ("channel", channel), ("subdir", subdir)]);
+        Package { name: name.clone(), version: version.clone(), url, sha256: pin.map(|pin| pin.sha256) }
+    });
     let sources = lock.iter().flat_map(|lock| &lock.sources).map(|(name, pin)| {
         let (name, version) = (name.to_string(), pin.commit.clone().unwrap_or_default());
         let places = [pin.url.as_ref().map(ToString::to_string), pin.git.as_ref().map(|git| format!("git+{git}"))]
@@ -71,7 +78,7 @@ fn packages(contents: &Contents) -> Vec<Package> {
         let url = purl("generic", &name, &version, &[("download_url", &places[0]), ("vcs_url", &places[1])]);
         Package { name, version, url, sha256: pin.url.as_ref().and(pin.sha256) }
     });
-    debs.chain(python).chain(sources).collect()
+    debs.chain(conda).chain(python).chain(sources).collect()
 }
 
 impl Format {

@@ -8,6 +8,7 @@ a file of their own name.
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import site
 import sys
@@ -15,15 +16,20 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+# As in pip, a key that is given once has a string, and any other a list.
+LISTS = json.loads(os.environ.pop("MLIMG_CONFIG_SETTINGS", "{}"))
+SETTINGS = {key: given[0] if len(given) == 1 else given for key, given in LISTS.items()}
+OPTIONS = {"config_settings": SETTINGS} if SETTINGS else {}
+
 
 def metadata(backend: Any) -> bytes:
     folder = "/tmp/metadata"
     os.mkdir(folder)
     if hasattr(backend, "prepare_metadata_for_build_wheel"):
         return Path(
-            folder, backend.prepare_metadata_for_build_wheel(folder), "METADATA"
+            folder, backend.prepare_metadata_for_build_wheel(folder, **OPTIONS), "METADATA"
         ).read_bytes()
-    with zipfile.ZipFile(Path(folder, backend.build_wheel(folder))) as wheel:
+    with zipfile.ZipFile(Path(folder, backend.build_wheel(folder, **OPTIONS))) as wheel:
         return wheel.read(
             min(
                 (name for name in wheel.namelist() if name.endswith("-info/METADATA")),
@@ -42,12 +48,12 @@ def main() -> None:
         backend = getattr(backend, attribute)
 
     if hook == "requires":
-        ask = getattr(backend, "get_requires_for_build_wheel", list)
-        Path(results, hook).write_text("\n".join(ask()), "utf-8")
+        ask = getattr(backend, "get_requires_for_build_wheel", lambda **_: [])
+        Path(results, hook).write_text("\n".join(ask(**OPTIONS)), "utf-8")
     elif hook == "metadata":
         Path(results, hook).write_bytes(metadata(backend))
     else:
-        backend.build_wheel(results)
+        backend.build_wheel(results, **OPTIONS)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 //! The files that indexes and find-links pages offer.
 
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result};
@@ -9,6 +10,7 @@ use reqwest::blocking::Response;
 use reqwest::header::{ACCEPT, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::Value;
+use url::Url;
 
 use super::{FileName, Link, PackageName, configured};
 use crate::http::{self, Download};
@@ -24,6 +26,11 @@ pub enum Listing {
     #[display("the default index")]
     Default,
     Index(WebUrl),
+    /// An index that is laid out in a folder.
+    #[display("{}", _0.display())]
+    Folder(PathBuf),
+    /// The one file that a project's lock names.
+    File(Link),
     /// A page or a folder with any packages' files.
     Links(Link),
     /// Not a list: the file was named directly.
@@ -31,6 +38,19 @@ pub enum Listing {
     Direct,
     /// Not a file either: a project in a source.
     Project(Place),
+}
+
+impl Listing {
+    pub fn index(link: Link) -> Self {
+        match link {
+            Link::Url(url) => Self::Index(url),
+            Link::Path(folder) => Self::Folder(folder),
+        }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Index(one), Self::Index(other)) if one.as_folder() == other.as_folder())
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -132,13 +152,15 @@ impl<'a> Indexes<'a> {
                 let offers = pages.iter().filter(|(known, _)| known == url).flat_map(|(_, offers)| offers);
                 offers.filter(|offer| offer.parsed.name == *name).cloned().collect()
             }
-            Listing::Links(Link::Path(folder)) if !folder.is_dir() => {
-                anyhow::bail!(Problem::usage(format!("the find-links folder {} does not exist", folder.display())))
+            Listing::Links(Link::Path(place)) | Listing::Folder(place) if !place.exists() => {
+                anyhow::bail!(Problem::usage(format!("the folder of packages {} does not exist", place.display())))
             }
-            Listing::Links(Link::Path(folder)) => files::list(folder)
-                .into_iter()
-                .filter_map(|path| PackageFile::new(Link::Path(path), listing.clone()))
-                .collect(),
+            Listing::Links(Link::Path(place)) => local_files(place, listing)?,
+            Listing::Folder(root) => {
+                let (folder, page) = (root.join(name.as_ref()), root.join(name.as_ref()).join("index.html"));
+                local_files(if page.exists() { &page } else { &folder }, listing)?
+            }
+            Listing::File(link) => Vec::from_iter(PackageFile::new(link.clone(), listing.clone())),
             Listing::Direct | Listing::Project(_) => Vec::new(),
         };
         offers.retain(|offer| offer.parsed.name == *name);
@@ -189,26 +211,46 @@ impl<'a> Indexes<'a> {
         }
         let base = response.url().clone();
         let body = http::body(http::successful(response, url)?)?;
-        let body = String::from_utf8_lossy(&body);
-        let rows = if body.trim_start().starts_with('{') { json_rows(&body) } else { html_rows(&body) };
-        let offer = |row: Row| {
-            let offer = PackageFile::new(
-                Link::Url(WebUrl::foreign(base.join(&row.url).ok()?.as_str()).ok()?),
-                listing.clone(),
-            )?;
-            let is_set = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
-            Some(PackageFile {
-                sha256: row.hashes["sha256"].as_str().and_then(|hex| hex.parse().ok()).or(offer.sha256),
-                size: row.size,
-                requires_python: row.requires_python,
-                uploaded: row.upload_time.and_then(|time| time.parse().ok()),
-                is_yanked: is_set(&row.yanked),
-                has_sidecar: is_set(&row.core_metadata) || is_set(&row.dist_info_metadata),
-                ..offer
-            })
-        };
-        Ok(rows.with_context(|| format!("{url} is not a Python index page"))?.into_iter().filter_map(offer).collect())
+        on_page(&body, base, listing).with_context(|| format!("{url} is not a Python index page"))
     }
+}
+
+/// Of a folder, or of a page on this machine.
+fn local_files(place: &Path, listing: &Listing) -> Result<Vec<PackageFile>> {
+    if place.is_file() && FileName::parse(&Link::Path(place.into()).file_name()).is_none() {
+        let base = Url::from_file_path(fs_err::canonicalize(place)?).ok().context("a path is no URL")?;
+        return on_page(&fs_err::read(place)?, base, listing);
+    }
+    let paths = if place.is_file() { vec![place.to_owned()] } else { files::list(place) };
+    Ok(paths.into_iter().filter_map(|path| PackageFile::new(Link::Path(path), listing.clone())).collect())
+}
+
+fn on_page(body: &[u8], page: Url, listing: &Listing) -> Result<Vec<PackageFile>> {
+    let body = String::from_utf8_lossy(body);
+    let (rows, base) = if body.trim_start().starts_with('{') { (json_rows(&body)?, None) } else { html_rows(&body)? };
+    let base = base.and_then(|base| page.join(&base).ok()).unwrap_or(page.clone());
+    let offer = |row: Row| {
+        let url = base.join(&row.url).ok()?;
+        let is_local = page.scheme() == "file" && url.scheme() == "file";
+        let link = if is_local {
+            Link::Path(url.to_file_path().ok()?)
+        } else {
+            Link::Url(WebUrl::foreign(url.as_str()).ok()?)
+        };
+        // A build could not ask a local page where a file is.
+        let offer = PackageFile::new(link, if page.scheme() == "file" { Listing::Direct } else { listing.clone() })?;
+        let is_set = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
+        Some(PackageFile {
+            sha256: row.hashes["sha256"].as_str().and_then(|hex| hex.parse().ok()).or(offer.sha256),
+            size: row.size,
+            requires_python: row.requires_python,
+            uploaded: row.upload_time.and_then(|time| time.parse().ok()),
+            is_yanked: is_set(&row.yanked),
+            has_sidecar: is_set(&row.core_metadata) || is_set(&row.dist_info_metadata),
+            ..offer
+        })
+    };
+    Ok(rows.into_iter().filter_map(offer).collect())
 }
 
 /// A file's entry in the JSON form of the simple API.
@@ -233,10 +275,15 @@ fn json_rows(body: &str) -> Result<Vec<Row>> {
     Ok(serde_json::from_str::<Page>(body)?.files)
 }
 
-fn html_rows(body: &str) -> Result<Vec<Row>> {
+/// With the page's `<base href>`.
+fn html_rows(body: &str) -> Result<(Vec<Row>, Option<String>)> {
     let page = tl::parse(body, tl::ParserOptions::default())?;
-    let anchors =
-        page.nodes().iter().filter_map(tl::Node::as_tag).filter(|tag| tag.name().as_bytes().eq_ignore_ascii_case(b"a"));
+    let tags = |name: &'static [u8]| {
+        page.nodes()
+            .iter()
+            .filter_map(tl::Node::as_tag)
+            .filter(move |tag| tag.name().as_bytes().eq_ignore_ascii_case(name))
+    };
     let row = |anchor: &tl::HTMLTag| {
         let attribute = |name: &str| {
             let value = anchor.attributes().get(name)?.map(tl::Bytes::as_utf8_str).unwrap_or_default();
@@ -251,7 +298,7 @@ fn html_rows(body: &str) -> Result<Vec<Row>> {
             ..Row::default()
         })
     };
-    Ok(anchors.filter_map(row).collect())
+    Ok((tags(b"a").filter_map(row).collect(), tags(b"base").find_map(row).map(|base| base.url)))
 }
 
 #[cfg(test)]

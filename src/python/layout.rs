@@ -61,7 +61,7 @@ impl Layout {
         let (info, description) = (wheel.info_folder()?, wheel.info("WHEEL")?);
         let format = fields(&description, "Wheel-Version");
         ensure!(
-            format.first().is_some_and(|version| version.starts_with("1.")),
+            format.first().is_some_and(|version| version.starts_with("1.") || version.starts_with("0.")),
             "its WHEEL file states no version 1.x"
         );
         let is_pure = fields(&description, "Root-Is-Purelib").iter().any(|value| value.eq_ignore_ascii_case("true"));

@@ -9,6 +9,7 @@ mod inventory;
 mod layout;
 mod metadata;
 mod pin;
+pub mod project;
 mod remote_zip;
 mod repack;
 mod requirement;
@@ -30,6 +31,7 @@ pub use pin::{Pin, Plan, fetch_all};
 pub use remote_zip::remote_metadata;
 pub use repack::repack;
 pub use requirement::{Link, Project, Requirement};
+pub use scripts::launcher;
 #[cfg(test)]
 pub use scripts::launchers;
 pub use settle::{Settled, settle};

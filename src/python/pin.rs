@@ -1,6 +1,6 @@
 //! What the lock records of Python packages, and fetching them by that record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -26,6 +26,12 @@ pub struct Plan {
     /// The packages for which `override` also wins over the wheels that steps build.
     #[serde(default, skip_serializing_if = "is_default")]
     pub overridden: Vec<PackageName>,
+    /// Globs for the packages that are left out, whatever requires them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub excluded: BTreeSet<String>,
+    /// Each `NAME[EXTRAS]` that is asked of a package which only the build will know.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extras: BTreeSet<String>,
     /// The packages that `exclude-newer` could not be applied to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub undated: Vec<PackageName>,
@@ -75,7 +81,11 @@ pub struct Pin {
 
 impl Plan {
     pub fn tolerates(&self, unmet: &Unmet) -> bool {
-        self.tolerated.contains(&unmet.key()) || self.overridden.contains(&unmet.requirement.name)
+        let is_excluded =
+            |glob: &String| glob::Pattern::new(glob).is_ok_and(|glob| glob.matches(unmet.requirement.name.as_ref()));
+        self.tolerated.contains(&unmet.key())
+            || self.excluded.iter().any(is_excluded)
+            || self.overridden.contains(&unmet.requirement.name)
     }
 }
 

@@ -13,6 +13,9 @@ use super::FileName;
 use crate::source::{GitLink, Place};
 use crate::util::{WebUrl, serde_as_text, text};
 
+/// The name of a project until its backend tells.
+const UNNAMED: &str = "project";
+
 /// Where a file, or a list of files, is.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Link {
@@ -54,11 +57,17 @@ impl FromStr for Link {
 
 serde_as_text!(Link);
 
-/// A folder with a Python project, or a package's file, in a source.
+/// Where a Python project is, or a package's file in a source.
 #[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
 pub enum Project {
     Git(GitLink),
     Place(Place),
+    /// The user's own code.
+    #[display("{}", _0.display())]
+    Folder(PathBuf),
+    /// An archive whose name does not say what it holds, and the project's folder in it.
+    #[display("{_0}{}{_1}", if _1.is_empty() { "" } else { "#subdirectory=" })]
+    Archive(WebUrl, String),
 }
 
 impl Project {
@@ -159,7 +168,41 @@ impl Requirement {
     }
 
     pub fn within(&self, folder: &Path) -> Self {
-        Self { link: self.link.as_ref().map(|link| link.within(folder)), ..self.clone() }
+        let mut moved = Self { link: self.link.as_ref().map(|link| link.within(folder)), ..self.clone() };
+        if let Some(Project::Folder(path)) = &mut moved.project {
+            *path = folder.join(&path);
+        }
+        moved
+    }
+
+    pub fn of_folder(name: Option<&PackageName>, folder: &Path) -> Result<Self> {
+        let named: Self = name.map_or(UNNAMED, AsRef::as_ref).parse()?;
+        Ok(Self { project: Some(Project::Folder(folder.to_owned())), is_guessed: name.is_none(), ..named })
+    }
+
+    pub fn local_path(&self) -> Option<&Path> {
+        match (&self.link, &self.project) {
+            (Some(Link::Path(path)), _) | (_, Some(Project::Folder(path))) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// From now on it applies only where `marker` holds too.
+    pub fn restrict(&mut self, marker: &str) -> Result<()> {
+        let other =
+            Self::pep508(&format!("a ; {marker}")).map_err(|reason| anyhow!("`{marker}` is not a marker: {reason}"))?;
+        self.marker.and(other.marker);
+        Ok(())
+    }
+
+    pub fn only_with(mut self, other: &Self) -> Self {
+        self.marker.and(other.marker.clone());
+        self
+    }
+
+    /// Takes these extras for chosen in its marker.
+    pub fn assume(&mut self, extras: &[ExtraName]) {
+        self.marker = self.marker.clone().simplify_extras(extras);
     }
 
     /// The name, extras and versions alone.
@@ -173,7 +216,8 @@ impl Requirement {
     pub fn key(&self) -> impl Serialize + Ord + use<> {
         let link =
             self.link.as_ref().map(|link| if let Link::Url(url) = link { url.to_string() } else { link.file_name() });
-        (self.bare(), link.or(self.project.as_ref().map(ToString::to_string)), self.marker.try_to_string())
+        let project = self.project.as_ref().filter(|_| self.local_path().is_none());
+        (self.bare(), link.or(project.map(ToString::to_string)), self.marker.try_to_string())
     }
 }
 
@@ -209,20 +253,41 @@ impl FromStr for Requirement {
             let requirement = pep508(&format!("{}{extras} {marker}", name.unwrap_or(&guess)))?;
             return Ok(Self { project: Some(project), is_guessed: name.is_none(), ..requirement });
         }
-        let link: Link = link.parse()?;
-        let file = FileName::parse(&link.file_name()).ok_or_else(|| {
-            invalid(&"it names no wheel or source archive; for a folder, make a [source.NAME] and write `source:NAME`")
-        })?;
-        let requirement = pep508(&format!("{}{extras} {marker}", name.unwrap_or(file.name.as_ref())))?;
-        if requirement.name != file.name {
-            return Err(invalid(&format_args!("the file is one of {}", file.name)));
+        let (address, options) = link.split_once('#').unwrap_or((link, ""));
+        let option = |key| options.split('&').find_map(|pair| pair.strip_prefix(key));
+        let (name, subfolder) = (name.or(option("egg=")), option("subdirectory=").unwrap_or_default());
+        let (place, link): (Link, Link) = (address.parse()?, link.parse()?);
+        let file = FileName::parse(&place.file_name()).filter(|_| subfolder.is_empty());
+        let guess = file.as_ref().map_or(UNNAMED, |file| file.name.as_ref());
+        let requirement = pep508(&format!("{}{extras} {marker}", name.unwrap_or(guess)))?;
+        let project = match (file, &place) {
+            (Some(file), _) if file.name == requirement.name => None,
+            (Some(file), _) if file.is_wheel() || matches!(place, Link::Path(_)) => {
+                return Err(invalid(&format_args!("the file is one of {}", file.name)));
+            }
+            _ if place.file_name().ends_with(".whl") => return Err(invalid(&"that is not a wheel's name")),
+            (_, Link::Url(url)) => Some(Project::Archive(url.clone(), subfolder.to_owned())),
+            (_, Link::Path(path)) => Some(Project::Folder(path.join(subfolder))),
+        };
+        if project.is_some() {
+            return Ok(Self { project, is_guessed: name.is_none(), ..requirement });
         }
+        let link = if matches!(place, Link::Path(_)) { place } else { link };
         Ok(Self { link: Some(link), ..requirement })
     }
 }
 
 impl fmt::Display for Requirement {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(Project::Folder(path)) = self.project.as_ref().filter(|_| self.is_guessed) {
+            let marker = self.marker.try_to_string().map(|marker| format!(" ; {marker}")).unwrap_or_default();
+            return write!(
+                formatter,
+                "{}{}{marker}",
+                Path::new(".").join(path).display(),
+                &self.bare()[self.name.as_ref().len()..]
+            );
+        }
         formatter.write_str(&self.bare())?;
         self.link.iter().try_for_each(|link| write!(formatter, " @ {link}"))?;
         self.project.iter().try_for_each(|project| write!(formatter, " @ {project}"))?;

@@ -1,10 +1,12 @@
 //! Requirements files, as pip reads them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::{Link, PackageName, Requirement};
+use crate::http::Http;
 use crate::store::Digest;
 use crate::util::{Problem, WebUrl, files, text};
 
@@ -21,19 +23,27 @@ pub struct Line {
 impl Line {
     /// The origin of the lines in the manifest itself.
     pub const MANIFEST: &str = "manifest";
+
+    pub fn new(requirement: Requirement, origin: &str) -> Self {
+        Self { requirement, hashes: Vec::new(), origin: origin.to_owned() }
+    }
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Requirements {
     pub wanted: Vec<Line>,
     pub constraints: Vec<Line>,
-    pub index: Option<WebUrl>,
-    pub extra_indexes: Vec<WebUrl>,
+    pub index: Option<Link>,
+    pub extra_indexes: Vec<Link>,
     pub find_links: Vec<Link>,
     pub no_index: bool,
     pub prereleases: bool,
     /// From `--only-binary` (true) and `--no-binary`: a name or `:all:`. The last match counts.
     pub binary: Vec<(bool, String)>,
+    /// For each package's build backend.
+    pub config_settings: BTreeMap<PackageName, BTreeMap<String, Vec<String>>>,
+    /// The included files that are not fetched yet, and whether each has constraints.
+    pub remote: Vec<(WebUrl, bool)>,
 }
 
 impl Requirements {
@@ -44,37 +54,104 @@ impl Requirements {
     }
 
     pub fn read(&mut self, path: &Path, as_constraints: bool) -> Result<()> {
-        self.include(path, as_constraints, &mut Vec::new())
+        self.include(path, &text::read(path)?, as_constraints, &mut Vec::new())
     }
 
-    fn include(&mut self, path: &Path, as_constraints: bool, including: &mut Vec<PathBuf>) -> Result<()> {
-        let content = text::read(path)?;
+    /// For requirements that are only a part of the file at `path`.
+    pub fn read_text(&mut self, path: &Path, content: &str) -> Result<()> {
+        self.include(path, content, false, &mut Vec::new())
+    }
+
+    fn include(
+        &mut self,
+        path: &Path,
+        content: &str,
+        as_constraints: bool,
+        including: &mut Vec<PathBuf>,
+    ) -> Result<()> {
         let real = path.canonicalize()?;
         if including.contains(&real) {
             bail!(Problem::usage(format!("{} includes itself", path.display())));
         }
         including.push(real);
-        for (offset, line) in logical_lines(&content) {
+        for (offset, line) in logical_lines(content) {
             let line = text::expand(&line, |name| std::env::var(name).ok());
             let at_line = |error: anyhow::Error| {
-                Problem::usage(text::point_at(&path.to_string_lossy(), &content, offset, &format!("{error:#}")))
+                Problem::usage(text::point_at(&path.to_string_lossy(), content, offset, &format!("{error:#}")))
             };
             for (nested, are_constraints) in self.take(&line, path, as_constraints).map_err(at_line)? {
-                self.include(&nested, are_constraints, including).with_context(|| format!("in {}", path.display()))?;
+                match nested.parse::<Link>().map_err(at_line)?.within(&files::folder_of(path)) {
+                    Link::Url(url) => self.remote.push((url, are_constraints)),
+                    Link::Path(nested) => text::read(&nested)
+                        .and_then(|content| self.include(&nested, &content, are_constraints, including))
+                        .with_context(|| format!("in {}", path.display()))?,
+                }
             }
         }
         including.pop();
         Ok(())
     }
 
+    /// Such a file is someone else's, so it may name nothing of this machine.
+    pub fn fetch_remote(&mut self, http: &Http) -> Result<()> {
+        const MOST_FILES: usize = 100;
+        let mut seen = BTreeSet::new();
+        while let Some((url, as_constraints)) = self.remote.pop() {
+            if !seen.insert((url.clone(), as_constraints)) {
+                continue;
+            }
+            ensure!(seen.len() <= MOST_FILES, "the requirements include more than {MOST_FILES} files by URL");
+            let content = text::decode(&url.to_string(), &http.bytes(&url)?)?;
+            for (offset, line) in logical_lines(&content) {
+                let mut take = || {
+                    ensure!(!line.replace("%24", "$").contains('$'), "a file from a URL cannot use variables");
+                    let before = self.local_places();
+                    for (nested, are_constraints) in self.take(&line, url.file_name().as_ref(), as_constraints)? {
+                        self.remote.push((WebUrl::foreign(url.url().join(&nested)?.as_str())?, are_constraints));
+                    }
+                    ensure!(before == self.local_places(), "a file from a URL cannot name local files");
+                    Ok(())
+                };
+                take().map_err(|error| {
+                    Problem::usage(text::point_at(&url.to_string(), &content, offset, &format!("{error:#}")))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn local_places(&self) -> Vec<String> {
+        let links = self.find_links.iter().chain(&self.index).chain(&self.extra_indexes);
+        let is_local = |it: &&Requirement| {
+            it.local_path().is_some() || it.project.iter().any(|at| at.to_string().starts_with("git+file"))
+        };
+        let lines = self.wanted.iter().chain(&self.constraints).map(|line| &line.requirement).filter(is_local);
+        links
+            .filter(|link| matches!(link, Link::Path(_)))
+            .map(Link::to_string)
+            .chain(lines.map(Requirement::to_string))
+            .collect()
+    }
+
     /// Returns the files that the line includes.
-    fn take(&mut self, line: &str, path: &Path, as_constraints: bool) -> Result<Vec<(PathBuf, bool)>> {
+    fn take(&mut self, line: &str, path: &Path, as_constraints: bool) -> Result<Vec<(String, bool)>> {
         let folder = files::folder_of(path);
-        let start = if line.starts_with('-') { Some(0) } else { line.find(" --") };
+        // An image holds a copy of the code, so an editable install is an ordinary one.
+        let editable =
+            ["--editable=", "--editable", "-e"].iter().find_map(|option| line.strip_prefix(option)).map(str::trim);
+        let editable = editable
+            .map(|place| place.replace(['"', '\''], ""))
+            .map(|place| if place.contains(['/', ':']) { place } else { format!("./{place}") });
+        let line = editable.as_deref().unwrap_or(line);
+        let start = if line.starts_with('-') {
+            Some(0)
+        } else {
+            [" --", " -C"].iter().filter_map(|sign| line.find(sign)).min()
+        };
         let (requirement, options) = line.split_at(start.unwrap_or(line.len()));
         // Backslashes are Windows paths here, not escapes.
         let mut words = shlex::split(&options.replace('\\', "/")).context("a quote is not closed")?.into_iter();
-        let (mut hashes, mut nested) = (Vec::new(), Vec::new());
+        let (mut hashes, mut nested, mut settings) = (Vec::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
         while let Some(word) = words.next() {
             let (option, attached) = match word.split_once('=') {
                 Some((option, value)) if word.starts_with("--") => (option, Some(value)),
@@ -85,10 +162,10 @@ impl Requirements {
             let mut value =
                 || attached.clone().or_else(|| words.next()).ok_or_else(|| anyhow!("{option} needs a value"));
             match option {
-                "-r" | "--requirement" => nested.push((folder.join(value()?), false)),
-                "-c" | "--constraint" => nested.push((folder.join(value()?), true)),
-                "-i" | "--index-url" => self.index = Some(value()?.parse()?),
-                "--extra-index-url" => self.extra_indexes.push(value()?.parse()?),
+                "-r" | "--requirement" => nested.push((value()?, false)),
+                "-c" | "--constraint" => nested.push((value()?, true)),
+                "-i" | "--index-url" => self.index = Some(value()?.parse::<Link>()?.within(&folder)),
+                "--extra-index-url" => self.extra_indexes.push(value()?.parse::<Link>()?.within(&folder)),
                 "-f" | "--find-links" => self.find_links.push(value()?.parse::<Link>()?.within(&folder)),
                 "--no-index" => self.no_index = true,
                 "--pre" => self.prereleases = true,
@@ -105,12 +182,19 @@ impl Requirements {
                 }
                 "--use-feature" => drop(value()?),
                 "--require-hashes" | "--prefer-binary" => {}
-                "-e" | "--editable" => bail!("an image cannot hold an editable install; build a wheel and name that"),
+                "-C" | "--config-settings" => {
+                    let pair = value()?;
+                    let (key, value) = pair.split_once('=').with_context(|| format!("`{pair}` is not KEY=VALUE"))?;
+                    settings.entry(key.to_owned()).or_default().push(value.to_owned());
+                }
                 _ => bail!("`{option}` is not an option that mlimg knows"),
             }
         }
         if !requirement.is_empty() {
             let requirement = requirement.parse::<Requirement>()?.within(&folder);
+            if !settings.is_empty() {
+                self.config_settings.insert(requirement.name.clone(), settings);
+            }
             let origin = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             if as_constraints { &mut self.constraints } else { &mut self.wanted }.push(Line {
                 requirement,

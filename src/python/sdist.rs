@@ -32,6 +32,7 @@ pub struct Sdist {
     /// Where in `files` the project is.
     pub subfolder: String,
     info: String,
+    setup: String,
     project: toml::Value,
     /// Why its pyproject.toml cannot be read.
     fault: Option<Problem>,
@@ -61,7 +62,7 @@ impl Sdist {
         let (info, project) =
             (text("PKG-INFO")?, crate::util::text::parse_toml("pyproject.toml", &text("pyproject.toml")?));
         let (fault, project) = (project.clone().err(), toml::Value::Table(project.unwrap_or_default()));
-        Ok(Self { files, name, subfolder: subfolder.to_owned(), info, project, fault })
+        Ok(Self { setup: text("setup.py")?, files, name, subfolder: subfolder.to_owned(), info, project, fault })
     }
 
     /// For `lock`. A lock that was made with a broken pyproject.toml goes on building as it did.
@@ -105,6 +106,26 @@ impl Sdist {
             .then_some(Placeholder::Fake)
     }
 
+    /// What PKG-INFO says.
+    pub fn version(&self) -> Option<super::Version> {
+        fields(&self.info, "Version").pop()?.parse().ok()
+    }
+
+    /// Whether its setup.py imports torch, which most such packages do not declare.
+    pub fn imports_torch(&self) -> bool {
+        self.setup.lines().map(str::trim_start).any(|line| {
+            ["import torch", "from torch"].iter().any(|start| {
+                line.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '.', ',']))
+            })
+        })
+    }
+
+    /// The variables, such as `MAMBA_FORCE_BUILD`, that keep its setup.py from downloading a wheel.
+    pub fn force_build_variables(&self) -> impl Iterator<Item = &str> {
+        let is_name = |word: &&str| word.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+        self.setup.split(['"', '\'']).filter(|word| word.ends_with("FORCE_BUILD")).filter(is_name)
+    }
+
     /// The metadata in PKG-INFO, if that promises that a build will give the same.
     pub fn fixed_metadata(&self) -> Option<Metadata> {
         let version: super::Version = fields(&self.info, "Metadata-Version").first()?.parse().ok()?;
@@ -112,10 +133,22 @@ impl Sdist {
         (version >= super::Version::new([2, 2]) && !is_dynamic).then(|| Metadata::parse(&self.info))
     }
 
-    pub fn asks_git_for_its_version(&self) -> bool {
-        self.build_requires()
-            .iter()
-            .any(|tool| ["setuptools-scm", "hatch-vcs"].iter().any(|name| tool.replace('_', "-").starts_with(name)))
+    /// The variable that tells its backend the version, if that would ask git for it.
+    pub fn version_variable(&self) -> Option<&'static str> {
+        let known = [
+            ("setuptools-scm", "SETUPTOOLS_SCM_PRETEND_VERSION"),
+            ("hatch-vcs", "SETUPTOOLS_SCM_PRETEND_VERSION"),
+            ("uv-dynamic-versioning", "UV_DYNAMIC_VERSIONING_BYPASS"),
+            ("poetry-dynamic-versioning", "POETRY_DYNAMIC_VERSIONING_BYPASS"),
+            ("pdm-backend", "PDM_BUILD_SCM_VERSION"),
+        ];
+        let is_used = |name: &str| self.build_requires().iter().any(|tool| tool.replace('_', "-").starts_with(name));
+        known.into_iter().find(|(name, _)| is_used(name)).map(|(_, variable)| variable)
+    }
+
+    /// Older releases of setuptools take such a project for one named UNKNOWN.
+    pub fn needs_new_setuptools(&self) -> bool {
+        self.backend().starts_with("setuptools.") && self.setting(&["project"]).is_some()
     }
 
     pub fn build_requires(&self) -> Vec<String> {

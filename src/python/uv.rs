@@ -7,7 +7,7 @@ use std::sync::{Once, OnceLock};
 
 use anyhow::{Context, Result, bail};
 
-use super::{PackageName, Version};
+use super::{ExtraName, PackageName, Version};
 use crate::store::{Digest, Store};
 use crate::util::{Problem, child, progress::Task, text};
 
@@ -79,11 +79,16 @@ pub fn solve(store: &Store, index: &str, question: &Question) -> Result<Answer> 
     Ok(Answer::Versions(pins.lines().filter(|line| !line.trim().is_empty()).map(pin).collect::<Result<_>>()?))
 }
 
-/// The `uv.lock` in `folder` as a `pylock.toml`, without the project itself and its groups.
-pub fn export(store: &Store, folder: &Path) -> Result<String> {
+/// What the `uv.lock` of the project in `folder` has for it, as lines of requirements.
+pub fn export(store: &Store, folder: &Path, extras: &[ExtraName], groups: &[ExtraName]) -> Result<String> {
     let mut command = child::tied(program(store)?);
-    command.args(["export", "--frozen", "--offline", "--no-cache", "--format=pylock.toml"]);
-    command.args(["--no-default-groups", "--no-emit-project", "--project"]).arg(fs_err::canonicalize(folder)?);
+    command.args(["export", "--frozen", "--offline", "--no-cache", "--no-hashes", "--no-annotate", "--no-header"]);
+    command
+        .args(extras.iter().map(|name| format!("--extra={name}")))
+        .args(groups.iter().map(|name| format!("--group={name}")));
+    command
+        .args(["--no-default-groups", "--no-config", "--no-emit-project", "--project"])
+        .arg(fs_err::canonicalize(folder)?);
     let output = command.current_dir(store.neutral_folder()).stdin(Stdio::null()).output().context("cannot run uv")?;
     if !output.status.success() {
         let said = text::tail(&String::from_utf8_lossy(&output.stderr), 5);

@@ -56,7 +56,7 @@ impl Locker<'_> {
             wishes.remove.iter().any(|glob| glob.matches(name)) && !wanted.iter().any(|wanted| wanted.name == **name)
         };
         let remove: Vec<_> = installed.keys().filter(is_removed).cloned().collect();
-        let plan = self.debs(assembly, lock, wanted, remove, wishes.reinstall, earlier)?;
+        let plan = self.debs(assembly, lock, wanted, remove, true, earlier)?;
         let is_lost = |wanted: &&Wanted| plan.as_ref().is_some_and(|plan| plan.removed.contains_key(&wanted.name));
         if let Some(lost) = wishes.packages.iter().find(is_lost) {
             let problem = Problem::failed(format!("the rest of [apt] would remove {lost}, which is in `packages`"));
@@ -84,7 +84,7 @@ impl Locker<'_> {
         lock: &Lock,
         mut wanted: Vec<Wanted>,
         remove: Vec<String>,
-        reinstall: bool,
+        is_for_image: bool,
         earlier: Option<&Plan>,
     ) -> Result<Option<Plan>> {
         let (wishes, installed) = (
@@ -92,6 +92,7 @@ impl Locker<'_> {
             installed::debs(self.machine.store, &assembly.tree, assembly.platform.architecture())?,
         );
 
+        let (reinstall, upgrade) = (is_for_image && wishes.reinstall, is_for_image && wishes.upgrade);
         // What the base has stays as it is, unless another version is asked for. apt is still told
         // of an exact version, which it would otherwise be free to change.
         let is_met = |wanted: &Wanted| {
@@ -100,7 +101,7 @@ impl Locker<'_> {
                     .get(&wanted.name)
                     .is_some_and(|has| wanted.version.as_ref().is_none_or(|version| *version == has.version))
         };
-        let adds_nothing = wanted.iter().all(is_met);
+        let adds_nothing = !upgrade && wanted.iter().all(is_met);
         wanted.retain(|wanted| wanted.version.is_some() || !is_met(wanted));
         if adds_nothing && remove.is_empty() {
             return Ok(None);
@@ -115,6 +116,7 @@ impl Locker<'_> {
         let base = (lock.base.digest, lock.base.bootstrap.as_ref().map(Plan::key));
         let question = Digest::of_value(&(base, &wanted, &remove, wishes.base_sources, &wishes.repositories))?;
         let question = if reinstall { Digest::of_value(&(question, reinstall))? } else { question };
+        let question = if upgrade { Digest::of_value(&(question, "upgrade"))? } else { question };
         let plan = self.plan(
             // Tools lie on the image's own packages.
             lock.apt.as_ref().map_or(Ok(question), |below| Digest::of_value(&(question, below.key())))?,
@@ -136,7 +138,7 @@ impl Locker<'_> {
                     sources.push(source);
                 }
                 let (install, remove, preferred) = (wanted.clone(), remove.clone(), self.preferred(earlier));
-                let request = Request { platform, sources, install, reinstall, remove, preferred };
+                let request = Request { platform, sources, install, reinstall, upgrade, remove, preferred };
                 apt::solve(self.machine, &assembly.image.layers[..assembly.apt_top], &request)
             },
         )?;
@@ -152,7 +154,9 @@ impl Locker<'_> {
         solve: impl FnOnce(&mut BTreeMap<WebUrl, Digest>) -> Result<Plan>,
     ) -> Result<Plan> {
         let stands = |plan: &&Plan| {
-            plan.inputs == Some(inputs) && !plan.packages.iter().any(|deb| self.upgrade.frees(&deb.name))
+            plan.inputs == Some(inputs)
+                && !matches!(self.upgrade, Upgrade::All)
+                && !plan.packages.iter().any(|deb| self.upgrade.frees(&deb.name))
         };
         if let Some(plan) = earlier.filter(stands) {
             return Ok(plan.clone());

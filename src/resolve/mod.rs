@@ -1,6 +1,8 @@
 //! `lock`: makes every choice, in stages, each against what the one before it built.
 
+mod conda;
 mod debs;
+mod interpreter;
 mod pip;
 mod sources;
 mod variables;
@@ -15,7 +17,7 @@ use crate::image::{Location, Platform};
 use crate::lockfile::{self, Lock, ManifestStamp};
 use crate::machine::Machine;
 use crate::manifest::{Base, ImageSettings, Manifest};
-use crate::plan::budget;
+use crate::plan::{Operation, budget};
 use crate::source::Place;
 use crate::util::{Problem, files};
 use crate::{layer, python};
@@ -49,6 +51,7 @@ impl Upgrade {
             lock.base.bootstrap.iter().chain(&lock.apt).flat_map(|plan| &plan.packages).map(|deb| deb.name.as_str());
         let wheels = lock.pip.iter().flat_map(|plan| &plan.packages).map(|pin| pin.name.as_ref());
         let mut known: Vec<_> = debs.chain(wheels).chain(["base", "format"]).map(plain).collect();
+        known.extend(lock.conda.iter().flat_map(|plan| &plan.packages).map(|pin| plain(&pin.name)));
         known.extend(lock.sources.keys().map(|name| plain(name.as_str())));
         for (_, debs, pins) in lock.tools() {
             known.extend(debs.iter().flat_map(|plan| &plan.packages).map(|deb| plain(&deb.name)));
@@ -106,7 +109,7 @@ impl Locker<'_> {
             return Ok(previous.clone());
         }
 
-        let (sources, inputs) = self.sources(previous)?;
+        let (sources, inputs) = self.sources(previous, platform)?;
         (lock.sources, lock.copies) = (sources.pins(), self.copies()?);
         for value in lock.image.labels.values_mut() {
             *value = sources::with_commits(value, &sources)?;
@@ -115,10 +118,19 @@ impl Locker<'_> {
         for copy in lock.copies.iter().filter(|copy| matches!(copy.from, Some(Place::Source(..)))) {
             CopiedFiles::gather(&assembly, copy)?;
         }
-        lock.image.env = expanded(&lock.image.env, &assembly)?;
+
         lock.apt = self.apt(&assembly, &lock, previous.and_then(|previous| previous.apt.as_ref()))?;
         let own_builds = OwnBuilds::of(&assembly.tree);
-        assemble::below_packages(&mut assembly, &lock)?;
+        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Variables))?;
+        let interpreter = self.interpreter(&assembly, &inputs)?;
+        lock.copies.extend(interpreter.links.clone());
+        let earlier = previous.and_then(|previous| previous.conda.as_ref());
+        lock.conda = self.conda(&assembly, interpreter.version.as_ref(), interpreter.comes_from_conda, earlier)?;
+        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Variables))?;
+        lock.conda.iter_mut().try_for_each(|plan| conda::activate(&mut assembly, plan))?;
+        lock.image.env = expanded(&lock.image.env, &assembly)?;
+        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Prepare))?;
+        interpreter.require(&assembly, wishes.pip.interpreter())?;
         for layer in &assembly.image.layers[lock.base.layers..] {
             let added = layer::list(machine.store, layer)?;
             own_builds
@@ -145,6 +157,7 @@ impl Locker<'_> {
         }
         require_shells(&lock, &assembly.tree)?;
         budget::wheel_layers(&lock, deletes)?;
+        lock.unpin_own_code();
         Ok(lock)
     }
 

@@ -2,19 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::Locker;
+use crate::image::Platform;
 use crate::lockfile::Lock;
 use crate::manifest::{Copy, PipInputs};
+use crate::python::project::Pyproject;
 use crate::python::{FileName, Project};
 use crate::source::{Files, Item, Name, Pin, Place, Sources};
 use crate::store::Store;
 use crate::util::{Problem, files, text};
 
 impl Locker<'_> {
-    /// The sources, with those that `git+` requirements stand for, and the requirements in terms of them.
-    pub(super) fn sources(&self, previous: Option<&Lock>) -> Result<(Sources, PipInputs)> {
+    /// The sources, with those that requirements on repositories, archives and folders stand for, and the requirements in terms of them.
+    pub(super) fn sources(&self, previous: Option<&Lock>, platform: Platform) -> Result<(Sources, PipInputs)> {
         let (mut sources, from) = (Sources::default(), self.manifest.folder());
         let add = |sources: &mut Sources, name: &Name, pin: Pin, is_freed: bool| {
             let mut pin = pin.moved(&from, self.folder)?;
@@ -29,23 +31,53 @@ impl Locker<'_> {
         self.manifest.sources.iter().try_for_each(|(name, pin)| add(&mut sources, name, pin.clone(), false))?;
         let locate = |name: &Name, path: &str| view(self.machine.store, &sources, name, path).map(Some);
         let mut inputs = PipInputs::read(&self.manifest.sections.pip, &self.manifest.path, &locate)?;
+        inputs.project.read_lock(self.machine.store)?;
+        let conda = &self.manifest.sections.conda;
+        if let Some(file) = &conda.file {
+            inputs.add_environment(&from.join(file), &conda.environment(&from, platform)?)?;
+        }
+        inputs.requirements.fetch_remote(&self.machine.http)?;
+        inputs.follow();
+        let mut made = Vec::<(Pin, Name)>::new();
         for requirement in inputs.lines_mut().map(|line| &mut line.requirement) {
-            let Some(Project::Git(link)) = requirement.project.clone() else { continue };
-            let name: Name = format!("git-{}", requirement.name).parse()?;
-            match sources.0.get(&name) {
-                Some((known, _)) if known.rev != link.rev || self.manifest.sources.contains_key(&name) => {
-                    bail!(
-                        Problem::usage(format!("{link} is not the only source named {name}"))
-                            .hint("name one revision of a package")
+            let (kind, pin, subfolder) = match requirement.project.clone() {
+                Some(Project::Git(link)) => {
+                    ("git", Pin { git: Some(link.remote), rev: link.rev, ..Pin::default() }, link.subfolder)
+                }
+                Some(Project::Archive(url, inner)) => {
+                    ("archive", Pin { url: Some(url), unpack: Some(true), ..Pin::default() }, inner)
+                }
+                Some(Project::Folder(folder)) => {
+                    if let Some(name) = Pyproject::read(&folder)?.name().filter(|_| requirement.is_guessed) {
+                        (requirement.name, requirement.is_guessed) = (name.clone(), false);
+                    }
+                    (
+                        "own",
+                        Pin { path: Some(files::relative_to(&from, &folder)?), own_code: true, ..Pin::default() },
+                        String::new(),
                     )
                 }
-                Some(_) => {}
+                Some(Project::Place(_)) | None => continue,
+            };
+            let stem = format!("{kind}-{}", requirement.name);
+            let known =
+                made.iter().find(|(other, name)| *other == pin && (kind == "own" || name.as_str().starts_with(&stem)));
+            let name = match known {
+                Some((_, name)) => name.clone(),
                 None => {
-                    let pin = Pin { git: Some(link.remote), rev: link.rev, ..Pin::default() };
-                    add(&mut sources, &name, pin, self.upgrade.frees(requirement.name.as_ref()))?;
+                    let names = (1..).map(|number| if number == 1 { stem.clone() } else { format!("{stem}-{number}") });
+                    let name = names
+                        .flat_map(|name| name.parse())
+                        .find(|name| !sources.0.contains_key(name))
+                        .context("no name is free")?;
+                    add(&mut sources, &name, pin.clone(), self.upgrade.frees(requirement.name.as_ref()))?;
+                    made.push((pin, name.clone()));
+                    name
                 }
-            }
-            requirement.project = Some(Project::Place(Place::Source(name, link.subfolder)));
+            };
+            let top = if kind == "archive" { only_folder(&sources.get(&name)?.1) } else { "" };
+            let subfolder = files::plain(&Path::new(top).join(subfolder)).display().to_string();
+            requirement.project = Some(Project::Place(Place::Source(name, subfolder)));
         }
         Ok((sources, inputs))
     }
@@ -66,6 +98,12 @@ impl Locker<'_> {
         }
         Ok(copies)
     }
+}
+
+/// The folder that holds all of an archive's files; empty if there is none.
+fn only_folder(files: &Files) -> &str {
+    let mut tops = files.regular().map(|(path, _)| path.split_once('/').map_or("", |(top, _)| top));
+    tops.next().filter(|first| tops.all(|top| top == *first)).unwrap_or_default()
 }
 
 /// Replaces each `${source.NAME.commit}`.

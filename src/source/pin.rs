@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::files::File;
-use super::{Files, Item, Name, Patterns, Remote, archive, git, patch, read_local};
+use super::{Files, Item, Name, Patterns, Remote, archive, git, patch, read_local, read_project};
 use crate::format::Format;
 use crate::http::Download;
 use crate::machine::Machine;
@@ -27,7 +27,7 @@ pub struct Pin {
     pub no_submodules: bool,
 
     pub url: Option<WebUrl>,
-    #[serde(serialize_with = "bare")]
+    #[serde(serialize_with = "crate::store::bare_digest_if_any")]
     pub sha256: Option<Digest>,
     pub size: Option<u64>,
     pub unpack: Option<bool>,
@@ -38,6 +38,9 @@ pub struct Pin {
     #[serde(skip_serializing_if = "is_default")]
     pub exclude: Patterns,
 
+    /// The user's own project, whose files are read at each build. The lock has no hash of them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub own_code: bool,
     /// The digest of all its files, patched.
     pub tree: Option<Digest>,
     #[serde(skip_serializing_if = "is_default")]
@@ -46,10 +49,6 @@ pub struct Pin {
     pub lfs_objects: BTreeMap<String, Digest>,
     #[serde(rename = "patch", skip_serializing_if = "is_default")]
     pub patches: Vec<Patch>,
-}
-
-fn bare<S: serde::Serializer>(digest: &Option<Digest>, serializer: S) -> Result<S::Ok, S::Error> {
-    digest.map(|digest| digest.hex()).serialize(serializer)
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -118,6 +117,7 @@ impl Pin {
             (Some(remote), ..) => self.read_git(machine, &remote.within(folder), format)?,
             (_, Some(url), _) => self.read_url(machine, &url)?,
             (_, _, Some(path)) if folder.join(path).is_file() => bail!("{} is not a folder", path.display()),
+            (_, _, Some(path)) if self.own_code => read_project(&folder.join(path))?,
             (_, _, Some(path)) => read_local(&folder.join(path), &self.exclude.matcher(format)?)?,
             _ => bail!("it was made from local files, which this lock does not name"),
         };

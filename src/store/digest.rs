@@ -20,6 +20,10 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
     /// A key for everything that `value` holds.
     pub fn of_value(value: &impl Serialize) -> Result<Self> {
         Ok(Self::of(serde_json::to_vec(value)?))
@@ -65,6 +69,10 @@ serde_as_text!(Digest);
 /// Writes a digest without its prefix, for keys that are themselves named `sha256`.
 pub fn bare_digest<S: serde::Serializer>(digest: &Digest, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&digest.hex())
+}
+
+pub fn bare_digest_if_any<S: serde::Serializer>(digest: &Option<Digest>, serializer: S) -> Result<S::Ok, S::Error> {
+    digest.map(|digest| digest.hex()).serialize(serializer)
 }
 
 #[derive(Default)]

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::util::{Problem, files, held};
-pub use digest::{BlobHasher, Digest, Hasher, bare_digest};
+pub use digest::{BlobHasher, Digest, Hasher, bare_digest, bare_digest_if_any};
 pub use maintenance::PARTS;
 pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};
 

@@ -17,6 +17,8 @@ pub struct Settings {
     pub bucket_indexes: Vec<WebUrl>,
     /// The uv to resolve with, in place of the version that mlimg installs.
     pub uv: Option<PathBuf>,
+    /// A conda channel's name, and its address.
+    pub channels: BTreeMap<String, WebUrl>,
     /// A URL prefix, and the prefix to ask instead.
     pub mirrors: BTreeMap<WebUrl, WebUrl>,
     /// A container registry's host, and the `host[/prefix]` to try before it.

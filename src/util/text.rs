@@ -12,10 +12,14 @@ use super::Problem;
 pub fn read(path: &Path) -> Result<String> {
     let bytes =
         std::fs::read(path).map_err(|error| Problem::usage(format!("cannot read {}: {error}", path.display())))?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let text = Some(text).filter(|text| !is_malformed && !text.contains('\0')).ok_or_else(|| {
-        Problem::usage(format!("{} is not UTF-8 or UTF-16 text", path.display())).hint("save it as UTF-8")
-    })?;
+    decode(&path.to_string_lossy(), &bytes)
+}
+
+pub fn decode(origin: &str, bytes: &[u8]) -> Result<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = Some(text)
+        .filter(|text| !is_malformed && !text.contains('\0'))
+        .ok_or_else(|| Problem::usage(format!("{origin} is not UTF-8 or UTF-16 text")).hint("save it as UTF-8"))?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
@@ -32,6 +36,10 @@ pub fn parse_toml<T: DeserializeOwned>(origin: &str, text: &str) -> Result<T, Pr
             None => problem,
         }
     })
+}
+
+pub fn parse_yaml<T: DeserializeOwned>(origin: &str, text: &str) -> Result<T> {
+    Ok(serde_saphyr::from_str(text).map_err(|error| Problem::usage(format!("{origin}: {error}")))?)
 }
 
 /// `message`, with the place of the byte at `offset` and its line.
@@ -97,6 +105,10 @@ fn without_bare_login(word: &str) -> String {
 pub fn tail(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
     join(lines[lines.len().saturating_sub(count)..].iter().map(|line| format!("    {line}")), "\n")
+}
+
+pub fn without_empty_lines(text: &str) -> String {
+    join(text.lines().map(str::trim_end).filter(|line| !line.is_empty()), "\n")
 }
 
 pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {

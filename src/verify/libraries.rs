@@ -121,7 +121,13 @@ impl Verifier<'_> {
 
         let (mut faults, mut warnings) = (Vec::new(), Vec::new());
         for (file, needs) in &missing {
+            // A conda package has what it needs for its main use, and may leave the rest, such as Tk's X11, to the system.
+            let in_conda = lock.conda.as_ref().filter(|_| !file.contains("/site-packages/"));
+            let in_conda = in_conda.and_then(|plan| Some((plan, file.strip_prefix(plan.prefix.as_str())?)));
             let is_needed = match inventory.and_then(|inventory| top_package(inventory, file)) {
+                _ if let Some((plan, inner)) = in_conda => {
+                    plan.packages.iter().any(|pin| inner == format!("/bin/{}", pin.name))
+                }
                 Some((folder, package)) if is_extension(file) => {
                     // One of several extension modules is optional if its package imports without it.
                     let works = |other: &String| {

@@ -187,6 +187,14 @@ impl Verifier<'_> {
         if let Some(lock) = self.lock.filter(|lock| lock.base.bootstrap.is_some() || lock.apt.is_some()) {
             checks.add("apt versions", || self.apt_versions(lock))?;
         }
+        if let Some(plan) = self.lock.and_then(|lock| lock.conda.as_ref()) {
+            checks.add("conda versions", || self.conda_versions(plan))?;
+        }
+        if self.lock.is_some_and(|lock| lock.pip.is_none() && lock.steps.iter().any(|step| step.makes_a_layer()))
+            && let Ok(asked) = Inventory::ask("python3", |command| self.run(command))
+        {
+            checks.add("Python requirements", || self.requirements_after_steps(inventory.insert(asked)))?;
+        }
         if let Some(plan) = self.lock.and_then(|lock| lock.pip.as_ref()) {
             checks.add("Python versions", || {
                 let asked = Inventory::ask(self.python(), |command| self.run(command))?;

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::Verifier;
-use crate::apt;
+use super::runtime::Runtime;
+use crate::image::Image;
 use crate::lockfile::{Lock, Step};
-use crate::python::{Inventory, Plan};
+use crate::python::{Inventory, Plan, Version};
 use crate::util::Finding;
+use crate::{apt, conda, installed};
 
 /// Modules whose package has another name.
 const PROVIDERS: &[(&str, &str)] = &[
@@ -42,6 +44,35 @@ fn compare(locked: BTreeMap<String, Option<String>>, installed: &BTreeMap<String
 }
 
 impl Verifier<'_> {
+    pub(super) fn conda_versions(&self, plan: &conda::Plan) -> Result<Finding> {
+        let listing =
+            self.run(["ls", &format!("{}/conda-meta", plan.prefix)])?.require("listing conda's records")?.text()?;
+        let found = listing.lines().filter_map(installed::conda_package);
+        let found = found.map(|[name, version, build]| (name, format!("{version}-{build}"))).collect();
+        let locked = plan.packages.iter().map(|pin| (pin.name.clone(), Some(format!("{}-{}", pin.version, pin.build))));
+        Ok(compare(locked.collect(), &found))
+    }
+
+    /// For a lock with no [pip], which does not say what was unmet before the steps.
+    pub(super) fn requirements_after_steps(&self, inventory: &Inventory) -> Result<Finding> {
+        let mut unmet = inventory.unmet();
+        if !unmet.is_empty() {
+            let (Runtime::Sandbox { image, .. }, Some(lock)) = (&self.runtime, self.lock) else {
+                return Ok(Finding::not_run("only the sandbox can tell the base's unmet requirements from the steps'"));
+            };
+            let is_step =
+                |(position, origin): (usize, &&str)| position >= lock.base.layers && origin.starts_with("mlimg: step ");
+            let mut before = Image::clone(image);
+            before.layers.truncate(image.origins().iter().enumerate().position(is_step).unwrap_or(usize::MAX));
+            // A step may have brought Python itself.
+            let known = Inventory::of(self.machine, &before, "python3").map(|it| it.unmet()).unwrap_or_default();
+            unmet.retain(|unmet| known.iter().all(|other| other.key() != unmet.key()));
+        }
+        let finding =
+            Finding::unless(unmet.iter().map(ToString::to_string).collect(), "the steps leave none unmet".into());
+        Ok(finding.hint("add those packages to [pip], or install them in the step"))
+    }
+
     pub(super) fn apt_versions(&self, lock: &Lock) -> Result<Finding> {
         let status = self.run(["cat", "/var/lib/dpkg/status"])?.require("reading dpkg's status")?.text()?;
         let installed = apt::installed(&status, lock.platform().architecture())?.into_iter();
@@ -71,10 +102,14 @@ pub fn python_versions(plan: &Plan, steps: &[Step], inventory: &Inventory) -> Fi
     {
         locked.insert(name.to_string(), version.map(ToString::to_string));
         // 1.0 and 1.0.0 are one version.
-        let found = visible
-            .get(name)
-            .map(|found| found.version())
-            .map(|found| version.filter(|locked| **locked == found).cloned().unwrap_or(found));
+        // A wheel may have its local version in its name alone, or in its metadata alone.
+        let is_pinned = plan.packages.iter().any(|pin| pin.name == *name);
+        let is_same = |locked: &Version, found: &Version| {
+            locked == found
+                || (is_pinned && (locked.clone().without_local() == *found || found.clone().without_local() == *locked))
+        };
+        let found = visible.get(name).map(|found| found.version());
+        let found = found.map(|found| version.filter(|locked| is_same(locked, &found)).cloned().unwrap_or(found));
         installed.extend(found.map(|found| (name.to_string(), found.to_string())));
     }
     compare(locked, &installed)

@@ -10,7 +10,7 @@ use crate::lockfile::{self, Lock, place};
 use crate::machine::Machine;
 use crate::manifest::Manifest;
 use crate::resolve::{Locker, Upgrade};
-use crate::util::{Problem, files};
+use crate::util::{Change, Problem, files};
 
 /// A manifest, the path of its lock, and what is there now.
 pub struct Project {
@@ -37,23 +37,32 @@ impl Project {
         })
     }
 
-    /// Locks, and writes the result if it is new. A lock keeps its format until that is upgraded, or it comes to
-    /// hold what its version cannot.
+    /// Locks, and writes the result if it is new.
     pub fn update(&self, machine: &Machine, upgrade: Upgrade, platform: Option<Platform>) -> Result<Lock> {
+        let lock = self.resolve(machine, upgrade, platform)?;
+        if self.lock.as_ref() != Some(&lock) {
+            lock.write(&self.path)?;
+            tracing::info!("Wrote {}", self.path.display());
+        }
+        Ok(lock)
+    }
+
+    /// What letting go of all pins would change.
+    pub fn upgrades(&self, machine: &Machine, platform: Option<Platform>) -> Result<Vec<Change>> {
+        Ok(lockfile::changes(self.lock.as_ref(), &self.resolve(machine, Upgrade::All, platform)?))
+    }
+
+    /// A lock keeps its format until that is upgraded, or it comes to hold what its version cannot.
+    fn resolve(&self, machine: &Machine, upgrade: Upgrade, platform: Option<Platform>) -> Result<Lock> {
         let (folder, previous) = (&files::folder_of(&self.path), self.lock.as_ref());
         let lock = |manifest: &Manifest| {
             Locker { machine, manifest, folder, previous, upgrade: upgrade.clone(), platform }.lock()
         };
         let may_stay = self.manifest.format == Format::NEWEST || !upgrade.frees("format");
-        let lock = match may_stay.then(|| lock(&self.manifest)).transpose()? {
-            Some(lock) if lock.fits_its_version()? => lock,
-            _ => lock(&Manifest::read(&self.manifest.path, Format::NEWEST)?)?,
-        };
-        if previous != Some(&lock) {
-            lock.write(&self.path)?;
-            tracing::info!("Wrote {}", self.path.display());
+        match may_stay.then(|| lock(&self.manifest)).transpose()? {
+            Some(lock) if lock.fits_its_version()? => Ok(lock),
+            _ => lock(&Manifest::read(&self.manifest.path, Format::NEWEST)?),
         }
-        Ok(lock)
     }
 }
 

@@ -38,8 +38,9 @@ fn checks_run_in_docker_and_leave_no_container_however_they_end() {
             left("ps --filter status=running").is_empty() != is_there
         }))
     };
-    let mut verifying =
-        project.command(MLIMG).args(["verify", "--runtime", "docker"]).stderr(Stdio::null()).spawn().unwrap();
+    // Tests that run in the background would pass on an ignored SIGINT.
+    let arguments = ["--default-signal=INT", MLIMG, "verify", "--runtime", "docker"];
+    let mut verifying = project.command("env").args(arguments).stderr(Stdio::null()).spawn().unwrap();
     until(true);
     project.shell(&format!("kill -INT {}", verifying.id())).ok();
     assert!(!verifying.wait().unwrap().success());

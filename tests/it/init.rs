@@ -34,8 +34,8 @@ fn an_empty_manifest_locks_at_once() {
     let project = Project::new();
     project.mlimg(&format!("init --base oci:{}", DEBIAN.folder.display())).ok();
     project.mlimg("lock app.toml").exits(0).says(&["ml"]);
-    project.write("environment.yml", "name: a");
-    project.mlimg("init other.toml --from environment.yml").exits(2).says(&["cannot be imported"]);
+    project.write("Pipfile.lock", "{}");
+    project.mlimg("init other.toml --from Pipfile.lock").exits(2).says(&["cannot be imported"]);
     project.mlimg("init requirements.txt").exits(2).says(&["--from"]);
 }
 
@@ -48,32 +48,14 @@ fn a_uv_project_keeps_its_locked_versions() {
         "pyproject.toml",
         "[project]\nname = 'p'\nversion = '1'\ndependencies = ['a']\n[dependency-groups]\ndev = ['tool']",
     );
-    project.mlimg("init --from pyproject.toml").exits(0).says(&["[dependency-groups] is left out: dev"]);
-    assert_eq!(manifest(&project)["pip"]["packages"], value("['a']"));
-
     project.share_uv(".");
-    project.shell("rm app.toml; ./uv lock --no-cache --no-index --find-links wheels").ok();
+    project.shell("./uv lock --no-cache --no-index --find-links wheels").ok();
     Wheel::new("b", "2").save(&project);
     project.mlimg(&format!("init --from pyproject.toml --base oci:{}", DEBIAN.folder.display())).ok();
     project.write("app.toml", project.read("app.toml").replace("\n[pip]\n", "\n[pip]\nno-index = true\n"));
     project.mlimg("build app.toml").ok();
+    project.inside("test -f /app/uv.lock");
     assert_eq!(project.inside("python3 -c 'import a, b; print(b.VERSION)'; ! python3 -c 'import c'"), "1");
-}
-
-#[test]
-fn a_pylock_keeps_its_indexes_and_commits() {
-    let project = Project::new();
-    let pin = |name: &str, index: &str| {
-        format!("{{name = '{name}', version = '1', index = 'https://{index}.example/simple'}}")
-    };
-    let vcs = "{name = 'd', vcs = {type = 'git', url = 'https://git.example/d', commit-id = 'abc'}}";
-    let extra = "{name = 'e', version = '1', marker = \"'docs' in extras\"}";
-    let packages = [&pin("a", "main"), &pin("b", "main"), &pin("torch", "cuda"), vcs, extra].join(", ");
-    project.write("pylock.toml", format!("lock-version = '1.0'\npackages = [{packages}]"));
-    project.mlimg("init --from pylock.toml").exits(0).says(&["e is left out", "Wrote"]);
-    let packages = "['a==1', 'b==1', 'torch==1', 'd @ git+https://git.example/d@abc']";
-    let index = "[{url = 'https://cuda.example/simple', packages = ['torch']}]";
-    assert_eq!(manifest(&project)["pip"], value(&format!("{{packages = {packages}, extra-index = {index}}}")));
 }
 
 #[test]

@@ -5,24 +5,24 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use pep440_rs::VersionSpecifiers;
 use serde_json::json;
 
 use super::base::BasePackages;
 use crate::http::loopback::Reply;
-use crate::manifest::{Pip, PipInputs, Provided};
+use crate::manifest::{Pip, PipInputs, Provided, PythonGlob};
 use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
-use crate::python::sdist::{self, Placeholder, Sdist};
+use crate::python::sdist::{Placeholder, Sdist};
 use crate::python::uv::Question;
 use crate::python::{self, FileName, Inventory, Metadata, PackageName, Requirement, Version, Wheel};
 use crate::store::Digest;
-use crate::util::{Problem, held, text};
+use crate::util::{Problem, held};
 
 /// uv would hold `Requires-Python` against the host's Python. So a file for another Python is said
 /// to require this package, whose only version is the image's.
-const IMAGE_PYTHON: &str = "the-image-python";
+pub const IMAGE_PYTHON: &str = "the-image-python";
 
 #[derive(Clone)]
 pub enum Candidate {
@@ -40,6 +40,8 @@ pub enum Knowledge {
     /// version is said to require nothing.
     NeedsBackend,
     Placeholder(Placeholder),
+    /// As pip does, another version is tried. It has the reason.
+    Unusable(String),
     /// It only matters if uv picks this version.
     Failed(Problem),
 }
@@ -61,6 +63,10 @@ pub struct Catalog<'a> {
     pub base: &'a BasePackages<'a>,
     pub in_sources: &'a BTreeMap<PackageName, (PackageFile, Metadata)>,
     pub provided: Vec<Provided>,
+    /// Whether a project's lock binds versions, as it does for the image. For tools it only says where to look.
+    pub follows_versions: bool,
+    /// What is left out, whatever requires it.
+    pub excluded: Vec<PythonGlob>,
     pub overrides: Vec<&'a Line>,
     /// The other lines, which may name a file or hashes.
     pub lines: Vec<&'a Line>,
@@ -145,122 +151,26 @@ impl Catalog<'_> {
         Ok(())
     }
 
+    /// Takes a version off the index. Returns whether there is another.
+    pub fn pass_over(&self, name: &PackageName, version: &Version) -> Result<bool> {
+        let mut project = Project::clone(&*self.project(name)?);
+        project.versions.remove(version);
+        *project.passed_over.entry("are broken".into()).or_default() += 1;
+        let has_more = !project.versions.is_empty();
+        held(&self.projects).insert(name.clone(), Arc::new(project));
+        Ok(has_more)
+    }
+
+    pub fn is_excluded(&self, name: &PackageName) -> bool {
+        self.excluded.iter().any(|glob| glob.matches(name.as_ref()))
+    }
+
     pub fn candidate(&self, name: &PackageName, version: &Version) -> Result<Candidate> {
         self.project(name)?.versions.get(version).cloned().with_context(|| format!("there is no {name} {version}"))
     }
 
-    fn gather(&self, name: &PackageName) -> Result<Project> {
-        if name.as_ref() == IMAGE_PYTHON {
-            return Ok(Project {
-                versions: [(self.inventory.scheme.version.clone(), Candidate::Base)].into(),
-                ..Project::default()
-            });
-        }
-        if let Some(stated) = self.provided.iter().find(|stated| stated.name == *name) {
-            return Ok(Project { versions: [(stated.version.clone(), Candidate::Step)].into(), ..Project::default() });
-        }
-        let is_of_name = |line: &&&Line| line.requirement.name == *name;
-        let overrides: Vec<_> = self.overrides.iter().filter(is_of_name).collect();
-        let has_file =
-            overrides.iter().any(|line| line.requirement.link.is_some() || line.requirement.project.is_some());
-        let lines = if has_file { overrides } else { self.lines.iter().filter(is_of_name).collect() };
-        let links: BTreeMap<_, _> = lines
-            .iter()
-            .filter_map(|line| line.requirement.link.as_ref())
-            .map(|link| (link.file_name(), link))
-            .collect();
-        if links.len() > 1 {
-            bail!(
-                Problem::usage(format!("several files are named for it: {}", text::join(links.keys(), ", ")))
-                    .hint("name only one")
-            );
-        }
-        let in_source =
-            self.in_sources.get(name).filter(|_| lines.iter().any(|line| line.requirement.project.is_some()));
-        let named = in_source
-            .map(|(offer, _)| offer.clone())
-            .or_else(|| links.into_values().find_map(|link| PackageFile::new(link.clone(), Listing::Direct)));
-        let mut offers = Vec::new();
-        match (&named, self.base.is_protected(name)) {
-            (Some(offer), true) => bail!(
-                Problem::failed(format!("{} would replace the base's own build", offer.file_name))
-                    .hint(format!("if that is meant, add `replace = [\"{name}\"]` to [pip]"))
-            ),
-            (Some(offer), false) => offers.push(offer.clone()),
-            (None, true) => {}
-            (None, false) => {
-                for listing in self.listings(name) {
-                    offers.append(&mut self.indexes.files(&listing, name)?);
-                }
-            }
-        }
-        let hashes: Vec<_> = lines.iter().flat_map(|line| &line.hashes).collect();
-        let mut project = Project::default();
-        // The sort is stable, so among equal files the earlier shelf wins.
-        offers.sort_by_cached_key(|offer| {
-            (!self.was_locked(offer), offer.is_yanked, !offer.parsed.is_wheel(), self.inventory.abi.rank(&offer.parsed))
-        });
-        for mut offer in offers {
-            let mut objection = self.objection(&offer);
-            if objection.is_none()
-                && !hashes.is_empty()
-                && lines.iter().all(|line| line.requirement.allows(&offer.parsed.version))
-            {
-                let digest =
-                    offer.sha256.map_or_else(|| offer.fetch(self.indexes.machine).map(|blob| blob.digest), Ok)?;
-                offer.sha256 = Some(digest);
-                objection =
-                    (!hashes.contains(&&digest)).then(|| "have none of the hashes that the requirements state".into());
-            }
-            match objection {
-                Some(reason) => *project.passed_over.entry(reason).or_default() += 1,
-                None => {
-                    project.versions.entry(offer.parsed.version.clone()).or_insert(Candidate::File(offer.into()));
-                }
-            }
-        }
-        if let Some(version) = self.base.version(name).filter(|_| named.is_none()) {
-            project.versions.remove(&version);
-            project.versions.insert(version, Candidate::Base);
-        }
-        Ok(project)
-    }
-
-    fn listings(&self, name: &PackageName) -> Vec<Listing> {
-        if let Some(bound) =
-            self.wishes.extra_index.iter().find(|index| index.packages.iter().any(|glob| glob.matches(name.as_ref())))
-        {
-            return vec![Listing::Index(bound.url.clone())];
-        }
-        let options = &self.inputs.requirements;
-        let indexes = [options.index.clone().map_or(Listing::Default, Listing::Index)];
-        let indexes = indexes.into_iter().chain(options.extra_indexes.iter().cloned().map(Listing::Index));
-        options.find_links.iter().cloned().map(Listing::Links).chain(indexes.filter(|_| !options.no_index)).collect()
-    }
-
-    fn objection(&self, offer: &PackageFile) -> Option<String> {
-        let (options, python, name) = (&self.inputs.requirements, &self.inventory.scheme.version, &offer.parsed.name);
-        let is_wheel = offer.parsed.is_wheel();
-
-        // A retired package is looked at whatever its Python, so that the error can say what it is.
-        let is_for_other_python =
-            self.other_python(offer.requires_python.as_deref()).is_some() && sdist::successor(name).is_none();
-        if is_for_other_python || (is_wheel && self.inventory.abi.rank(&offer.parsed).is_none()) {
-            Some(format!(
-                "are not for Python {python} on {}, with glibc 2.{}",
-                self.inventory.abi.machine, self.inventory.abi.glibc_minor
-            ))
-        } else if offer.uploaded.zip(self.wishes.exclude_newer).is_some_and(|(uploaded, cutoff)| uploaded > cutoff.0) {
-            Some("are newer than `exclude-newer`".into())
-        } else if options.must_be_wheel(name) == Some(!is_wheel) {
-            Some("are ruled out by --only-binary or --no-binary".into())
-        } else {
-            None
-        }
-    }
-
     /// The Pythons that a `Requires-Python` asks for, if the image's is not one of them.
-    fn other_python(&self, requires_python: Option<&str>) -> Option<VersionSpecifiers> {
+    pub fn other_python(&self, requires_python: Option<&str>) -> Option<VersionSpecifiers> {
         requires_python?
             .parse()
             .ok()
@@ -293,9 +203,13 @@ impl Catalog<'_> {
         if !offer.parsed.is_wheel() {
             let sdist =
                 Sdist::of_archive(machine.store, &offer.parsed.name, &offer.fetch(machine)?.digest, &offer.file_name)?;
+            let other =
+                sdist.version().filter(|it| it.clone().without_local() != offer.parsed.version.clone().without_local());
+            let other = other.map(|version| Knowledge::Unusable(format!("holds version {version}")));
             let known = sdist
                 .placeholder()
                 .map(Knowledge::Placeholder)
+                .or(other)
                 .or_else(|| sdist.fixed_metadata().map(Knowledge::Known));
             return Ok(known.unwrap_or(Knowledge::NeedsBackend));
         }
@@ -316,7 +230,8 @@ impl Catalog<'_> {
         for extra in &extras {
             writeln!(text, "Provides-Extra: {extra}")?;
         }
-        for requirement in metadata.requirements().map(|requirement| overridden(&requirement, &self.overrides)) {
+        let needs = metadata.requirements().filter(|requirement| !self.is_excluded(&requirement.name));
+        for requirement in needs.map(|requirement| overridden(&requirement, &self.overrides)) {
             if requirement.applies(&self.inventory.markers, &[]) {
                 writeln!(text, "Requires-Dist: {}", requirement.bare())?;
                 continue;

@@ -21,6 +21,12 @@ pub fn conflict(catalog: &Catalog, account: &str) -> Problem {
                 "choose versions that accept the base's {name}. In [pip], `override = [\"{name}\"]` keeps it whatever \
                  they declare, and `replace = [\"{name}\"]` gives it up"
             );
+        } else if let Some(locked) = catalog.describe_locked(name) {
+            let is_gone = project.versions.is_empty() && project.passed_over.is_empty();
+            message += &format!("\n{locked}{}.", if is_gone { ", and no index has those files" } else { "" });
+            hint = format!(
+                "update the project's lock with its own tool, or leave it for one package with `override = [\"{name}\"]` in [pip]"
+            );
         } else if let Some(version) = &project.hidden_prerelease {
             message += &format!("\n{name} {version} is a pre-release, and no requirement names one.");
             hint = format!("to take it, add \"{name}>={version}\" to `packages` in [pip]; or loosen a requirement");

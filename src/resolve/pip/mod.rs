@@ -3,7 +3,9 @@
 mod base;
 mod catalog;
 mod explain;
+mod offers;
 mod prereleases;
+mod recipes;
 mod solution;
 mod solver;
 mod tools;
@@ -16,13 +18,13 @@ use super::{Locker, sources};
 use crate::assemble::Assembly;
 use crate::lockfile::{Lock, Recipe};
 use crate::machine::Machine;
-use crate::manifest::Pip;
-use crate::manifest::PipInputs;
+use crate::manifest::{Pip, PipInputs, PythonGlob};
 use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::uv::Question;
 use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet, configured};
 use crate::sandbox::require_runnable;
+use crate::source::Place;
 use crate::util::{Problem, files, text};
 use base::BasePackages;
 use catalog::{Candidate, Catalog};
@@ -61,7 +63,7 @@ pub fn resolve(
 ) -> Result<Resolved> {
     require_runnable(lock.platform())?;
     let (machine, wishes) = (locker.machine, &locker.manifest.sections.pip);
-    let inventory = &Inventory::of(machine, &assembly.image, wishes.python.as_deref().unwrap_or("python3"))?;
+    let inventory = &Inventory::of(machine, &assembly.image, wishes.interpreter())?;
     inventory.require_importable(machine, &assembly.image)?;
     warn_of_unused_indexes(machine, wishes, &inputs);
     let (base, indexes, mut projects) =
@@ -90,9 +92,14 @@ fn warn_of_unused_indexes(machine: &Machine, wishes: &Pip, inputs: &PipInputs) {
     if options.no_index || options.index.is_some() || machine.settings.index.is_some() {
         return;
     }
-    let used: Vec<_> = wishes.extra_index.iter().map(|index| &index.url).chain(&options.extra_indexes).collect();
+    let used: Vec<_> = wishes
+        .extra_index
+        .iter()
+        .map(|index| Link::Url(index.url.clone()))
+        .chain(options.extra_indexes.clone())
+        .collect();
     for url in configured::extra_indexes(machine.store) {
-        if used.iter().all(|other| other.as_folder() != url.as_folder()) {
+        if used.iter().all(|other| other.to_string().trim_end_matches('/') != url.as_folder()) {
             tracing::warn!(
                 "this machine's pip or uv also searches {url}, which mlimg does not. To take packages from it, add:\n\
                  [[pip.extra-index]]\nurl = \"{url}\"\npackages = [\"NAME\"]"
@@ -114,7 +121,7 @@ impl<'a> Context<'a> {
     /// With no lines of its own yet.
     fn catalog(&self) -> Catalog<'a> {
         let Self { indexes, inputs, inventory, base, projects: in_sources, .. } = *self;
-        let (overrides, lines, earlier, provided, projects, knowledge) = Default::default();
+        let (overrides, lines, earlier, provided, projects, knowledge, follows_versions, excluded) = Default::default();
         let wishes = &self.locker.manifest.sections.pip;
         Catalog {
             indexes,
@@ -129,17 +136,36 @@ impl<'a> Context<'a> {
             provided,
             projects,
             knowledge,
+            follows_versions,
+            excluded,
         }
     }
 
     fn resolve(&'a self) -> Result<Resolved> {
         let (Self { inputs, inventory, base, .. }, sections) = (*self, &self.locker.manifest.sections);
-        let [early, late, constraints, overrides] =
+        let [mut early, mut late, constraints, overrides] =
             [&inputs.requirements.wanted, &inputs.late, &inputs.requirements.constraints, &inputs.overrides].map(
                 |lines| {
                     lines.iter().filter(|line| line.requirement.applies(&inventory.markers, &[])).collect::<Vec<_>>()
                 },
             );
+        // As in uv, an override that is for other machines leaves its package out.
+        let is_dropped = |name: &&PackageName| overrides.iter().all(|line| line.requirement.name != **name);
+        let dropped = inputs
+            .overrides
+            .iter()
+            .map(|line| &line.requirement.name)
+            .filter(is_dropped)
+            .chain(&inputs.project.excluded);
+        let is_asked_for = |name: &&PackageName| {
+            early.iter().chain(&late).any(|line| line.origin == Line::MANIFEST && line.requirement.name == **name)
+        };
+        let dropped = dropped.filter(|name| !is_asked_for(name)).map(|name| name.as_ref().parse());
+        let excluded =
+            sections.pip.exclude.iter().cloned().map(Ok).chain(dropped).collect::<Result<Vec<PythonGlob>, _>>()?;
+        for lines in [&mut early, &mut late] {
+            lines.retain(|line| !excluded.iter().any(|glob| glob.matches(line.requirement.name.as_ref())));
+        }
         let roots = [early.as_slice(), &late].concat();
         let provided: Vec<_> = sections.steps.iter().flat_map(|step| step.provides.clone()).collect();
         if let Some(stated) = provided.iter().find(|stated| base.is_protected(&stated.name)) {
@@ -151,7 +177,8 @@ impl<'a> Context<'a> {
             overrides.iter().filter(|_| has_wheels).map(|line| line.requirement.name.clone()).collect::<BTreeSet<_>>();
         let (lines, earlier) =
             ([roots.as_slice(), &constraints].concat(), self.earlier_pins().map(|pin| pin.sha256).collect());
-        let catalog = Catalog { overrides, lines, earlier, provided, ..self.catalog() };
+        let catalog =
+            Catalog { overrides, lines, earlier, provided, follows_versions: true, excluded, ..self.catalog() };
         let solve = |catalog: Catalog<'a>, roots: Vec<&'a Line>, preferred: Versions| {
             let question = Question {
                 preferred: base.versions().chain(preferred).collect(),
@@ -193,9 +220,7 @@ impl<'a> Context<'a> {
             let name = &offer.parsed.name;
             packages.push(Pin {
                 replaces: base.staying.get(name).or(base.removed.get(name)).map(|installed| installed.version()),
-                late: for_steps
-                    .as_ref()
-                    .map_or(all.contains_key(name) && !of_early.contains_key(name), |seen| !seen.contains_key(name)),
+                late: matches!(&offer.listing, Listing::Project(Place::Source(source, _)) if self.lock.sources[source].own_code) || for_steps.as_ref().map_or(all.contains_key(name) && !of_early.contains_key(name), |seen| !seen.contains_key(name)),
                 required_by: all.get(name).into_iter().flat_map(|reason| reason.required_by.clone()).collect(),
                 ..self.pin(offer)?
             });
@@ -211,6 +236,20 @@ impl<'a> Context<'a> {
                 "`exclude-newer` was not applied to these, whose files have no date: {}",
                 text::join(&undated, ", ")
             );
+        }
+        let is_unlocked = |pin: &&Pin| {
+            pin.source.is_none()
+                && solver.catalog.describe_locked(&pin.name).is_none()
+                && pin.required_by.iter().any(|by| by == "the project")
+        };
+        let unlocked: Vec<_> = packages
+            .iter()
+            .filter(is_unlocked)
+            .filter(|pin| pin.path.is_none() && pin.url.is_none())
+            .map(|pin| &pin.name)
+            .collect();
+        if let Some(lock) = inputs.project.lock.as_ref().filter(|_| !unlocked.is_empty()) {
+            tracing::warn!("{} does not decide the versions of {}", lock.display(), text::some_of(&unlocked, 5));
         }
         base::warn_of_pip_constraints(self.locker.machine.store, self.assembly, &packages)?;
 
@@ -244,7 +283,18 @@ impl<'a> Context<'a> {
                 || solver.catalog.provided.iter().any(|stated| stated.name == *name)
         };
         let removed = base.removed.iter().filter(|(name, _)| !is_back(name));
+        let is_built = |name: &PackageName| {
+            recipes.iter().any(|recipe| recipe.package == *name)
+                || solver.catalog.provided.iter().any(|stated| stated.name == *name)
+        };
+        let asked =
+            solver.roots.iter().map(|line| &line.requirement).filter(|it| !it.extras.is_empty() && is_built(&it.name));
+        let asked = asked
+            .filter(|_| self.lock.format().checks_built_wheels)
+            .map(|it| format!("{}[{}]", it.name, text::join(&it.extras, ",")));
         let plan = Plan {
+            extras: asked.collect(),
+            excluded: solver.catalog.excluded.iter().map(ToString::to_string).collect(),
             bytecode: sections.pip.bytecode.unwrap_or(true),
             prefer: sections.pip.prefer.clone(),
             stray: BTreeMap::new(),

@@ -8,7 +8,7 @@ use super::catalog::{Candidate, Catalog, Knowledge};
 use super::solution::{Chosen, Solution, files, reasons, versions};
 use super::{explain, prereleases};
 use crate::http::loopback;
-use crate::python::index::PackageFile;
+use crate::python::index::{Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::uv::{self, Answer, Question};
 use crate::python::{self, Metadata, PackageName, Unmet, Wheel};
@@ -121,12 +121,13 @@ impl Solver<'_> {
     /// Returns whether there is anything new for uv to know.
     fn learn(&self, solution: &Solution) -> Result<bool> {
         let reasons = reasons(solution, &self.roots, &self.catalog.inventory.markers);
-        let mut unknown = Vec::new();
+        let (mut unknown, mut has_passed_over) = (Vec::new(), false);
         for (chosen, offer) in files(solution) {
             let reason = reasons.get(&offer.parsed.name);
             let chain = reason.map_or("an override", |reason| &reason.chain);
             let name = &offer.parsed.name;
-            let is_stated = self.roots.iter().chain(&self.catalog.overrides).any(|line| line.requirement.name == *name);
+            let is_stated = self.roots.iter().chain(&self.catalog.overrides).any(|line| line.requirement.name == *name)
+                || matches!(offer.listing, Listing::Direct | Listing::Project(_));
             // Taking that name from an index instead could bring a stranger's package.
             if let Some(link) = reason.and_then(|reason| reason.wants_link.as_ref()).filter(|_| !is_stated) {
                 let problem = Problem::failed(format!("a package requires {name} from {link}\nrequired by: {chain}"));
@@ -142,14 +143,19 @@ impl Solver<'_> {
                 ));
                 bail!(problem.hint("take it out of `remove`, or add it to `replace` to have it installed anew"));
             }
-            if let Some(invalid) = chosen.metadata.invalid_requirement() {
-                let problem = Problem::failed(format!(
-                    "{} has the invalid requirement `{invalid}`\nrequired by: {chain}",
-                    offer.file_name
-                ));
-                bail!(problem.hint(format!("ask for another version of {name}")));
-            }
-            match self.catalog.knowledge(&offer.parsed.name, &chosen.version)? {
+            let invalid =
+                chosen.metadata.invalid_requirement().map(|invalid| format!("has the invalid requirement `{invalid}`"));
+            match invalid
+                .map_or_else(|| self.catalog.knowledge(name, &chosen.version), |why| Ok(Knowledge::Unusable(why)))?
+            {
+                Knowledge::Unusable(why) if self.catalog.pass_over(name, &chosen.version)? => {
+                    tracing::warn!("{} is passed over, as it {why}", offer.file_name);
+                    has_passed_over = true;
+                }
+                Knowledge::Unusable(why) => {
+                    let problem = Problem::failed(format!("{} {why}\nrequired by: {chain}", offer.file_name));
+                    bail!(problem.hint(format!("ask for another version of {name}")));
+                }
                 Knowledge::Placeholder(kind) => bail!(explain::placeholder(offer, &kind, chain)),
                 Knowledge::Failed(problem) => {
                     bail!(Problem { message: format!("{}\nrequired by: {chain}", problem.message), ..problem })
@@ -165,7 +171,7 @@ impl Solver<'_> {
                 .with_context(|| format!("cannot tell what {} ({chain}) requires", offer.file_name))?;
             self.correct(offer, Metadata::parse(&metadata));
         }
-        Ok(!unknown.is_empty())
+        Ok(has_passed_over || !unknown.is_empty())
     }
 
     fn correct(&self, offer: &PackageFile, metadata: Metadata) {

@@ -1,5 +1,6 @@
 //! A project folder to run mlimg in.
 
+pub mod conda;
 pub mod debs;
 pub mod git;
 pub mod gpu;

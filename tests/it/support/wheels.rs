@@ -103,3 +103,42 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
         |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407));
     std::iter::successors(Some(seed), next).map(|state| (state >> 33) as u8).take(length).collect()
 }
+
+/// A backend that needs nothing. Its wheel has `module` with the settings that it got, and the headers in `needs`.
+const BACKEND: &str = r#"
+import zipfile
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    name, version = open("release").read().split()
+    info = f"{name}-{version}.dist-info"
+    headers = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    with zipfile.ZipFile(f"{folder}/{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", open("module").read() + f"\nSETTINGS = {config_settings}")
+        wheel.writestr(f"{info}/METADATA", headers + open("needs").read())
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return wheel.filename.rsplit("/", 1)[1]
+"#;
+
+/// Writes a project into `folder`. `rest` goes on from its `[project]`.
+pub fn source_tree(project: &Project, folder: &str, name: &str, version: &str, needs: &[&str], rest: &str) {
+    let system = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";
+    let extras = needs.iter().filter_map(|need| need.split_once("extra == "));
+    let extras = extras.map(|(_, extra)| format!("Provides-Extra: {}\n", extra.trim_matches('\'')));
+    let plain: Vec<_> = needs.iter().filter(|need| !need.contains("extra ==")).collect();
+    let table = format!("[project]\nname = '{name}'\nversion = '{version}'\ndependencies = {plain:?}");
+    let files = [
+        ("pyproject.toml", format!("{system}\n{table}\n{rest}")),
+        ("backend.py", BACKEND.to_owned()),
+        ("release", format!("{name} {version}")),
+        ("module", format!("VERSION = '{version}'")),
+        ("needs", needs.iter().map(|need| format!("Requires-Dist: {need}\n")).chain(extras).collect()),
+    ];
+    files.iter().for_each(|(file, content)| project.write(&format!("{folder}/{file}"), content));
+}
+
+/// The `VERSION` of each of these modules in the image last built, or `-`.
+#[track_caller]
+pub fn versions(project: &Project, modules: &str) -> String {
+    let one = "python3 -c \"import $m; print($m.VERSION)\" 2>/dev/null || echo -";
+    project.inside(&format!("cd /; echo $(for m in {modules}; do {one}; done)"))
+}

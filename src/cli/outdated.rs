@@ -1,0 +1,50 @@
+//! `mlimg outdated`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Options, lock, print};
+use crate::image::Platform;
+use crate::lockfile::place;
+use crate::machine::Machine;
+use crate::workflow::locks::Project;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The manifests, which are TOML files
+    #[arg(value_name = "MANIFEST", required = true)]
+    manifests: Vec<PathBuf>,
+    /// Look at the lock for this platform, NAME.ARCH.lock
+    #[arg(long)]
+    platform: Option<Platform>,
+}
+
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let mut is_any_outdated = false;
+    let (results, code) = lock::each(&arguments.manifests, |manifest| {
+        let project = Project::open(manifest, place::of_manifest(manifest, arguments.platform))?;
+        let (changes, is_stale) = (project.upgrades(machine, arguments.platform)?, project.fresh_lock().is_err());
+        let (lock, outdated) = (project.path.to_string_lossy(), is_stale || !changes.is_empty());
+        is_any_outdated |= outdated;
+        if !options.json {
+            print(format_args!(
+                "{lock} is {}",
+                if is_stale {
+                    "stale"
+                } else if outdated {
+                    "outdated"
+                } else {
+                    "up to date"
+                }
+            ));
+            changes.iter().for_each(print);
+        }
+        Ok(json!({"lock": lock, "outdated": outdated, "stale": is_stale, "changes": changes}))
+    });
+    if options.json {
+        print(results);
+    }
+    Ok(code.max(is_any_outdated.into()))
+}

@@ -1,0 +1,129 @@
+//! A channel's list of packages. It can be hundreds of megabytes, so it stays on disk, indexed by name.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Write};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use rattler_conda_types::package::DistArchiveIdentifier;
+use rattler_conda_types::{PackageRecord, RepoDataRecord};
+use reqwest::StatusCode;
+use reqwest::header::HeaderMap;
+use serde::Deserializer;
+use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::Channel;
+use crate::http;
+use crate::layer::decompress;
+use crate::machine::Machine;
+use crate::util::progress::Task;
+
+pub struct Repodata {
+    channel: Channel,
+    subdir: String,
+    file: File,
+    /// For each name, the offsets and lengths of its lines: a file's name, a space, and its record.
+    places: HashMap<String, Vec<(u64, usize)>>,
+}
+
+/// The solver tells records apart by their URLs, and never fetches one.
+pub fn record(package_record: PackageRecord, channel: &Channel, file: &str) -> Option<RepoDataRecord> {
+    Some(RepoDataRecord {
+        url: format!("channel:/{channel}/{}/{file}", package_record.subdir).parse().ok()?,
+        identifier: DistArchiveIdentifier::try_from_filename(file)?,
+        channel: Some(channel.to_string()),
+        package_record,
+    })
+}
+
+impl Repodata {
+    /// `None` if the channel has nothing for that platform.
+    pub fn fetch(machine: &Machine, channel: &Channel, subdir: &str) -> Result<Option<Self>> {
+        let address = channel.address(&machine.settings)?;
+        for name in ["repodata.json.zst", "repodata.json"] {
+            let url = address.below(&format!("{subdir}/{name}"))?;
+            let reply = machine.http.get(&url, &HeaderMap::new())?;
+            if reply.status() == StatusCode::NOT_FOUND || (!reply.status().is_success() && name.ends_with(".zst")) {
+                continue;
+            }
+            let task = Task::start(&format!("Reading {channel}/{subdir}"), reply.content_length());
+            let content = BufReader::new(decompress(task.watch(http::successful(reply, &url)?))?);
+            let lines = BufWriter::new(machine.store.temporary_file()?.into_file());
+            let mut index = Index { lines, length: 0, places: HashMap::new() };
+            serde_json::Deserializer::from_reader(content)
+                .deserialize_map(Table { index: &mut index, is_top: true })
+                .with_context(|| format!("cannot read {url}"))?;
+            let (channel, subdir) = (channel.clone(), subdir.to_owned());
+            return Ok(Some(Self { channel, subdir, file: index.lines.into_inner()?, places: index.places }));
+        }
+        Ok(None)
+    }
+
+    /// A record that cannot be understood is passed over, as is a `.tar.bz2` that also comes as `.conda`.
+    pub fn records(&self, name: &str) -> Result<Vec<RepoDataRecord>> {
+        let mut found = std::collections::BTreeMap::new();
+        for (offset, length) in self.places.get(name).into_iter().flatten() {
+            let mut line = vec![0; *length];
+            self.file.read_exact_at(&mut line, *offset)?;
+            let (file, json) = str::from_utf8(&line)?.split_once(' ').unwrap_or_default();
+            let stem = file.trim_end_matches(".conda").trim_end_matches(".tar.bz2");
+            if let Ok(parsed) = serde_json::from_str(json)
+                && (file.ends_with(".conda") || !found.contains_key(stem))
+                && let Some(record) =
+                    record(PackageRecord { subdir: self.subdir.clone(), ..parsed }, &self.channel, file)
+            {
+                found.insert(stem.to_owned(), record);
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+}
+
+struct Index {
+    lines: BufWriter<File>,
+    length: u64,
+    places: HashMap<String, Vec<(u64, usize)>>,
+}
+
+/// The document, or one of its tables of packages.
+struct Table<'a> {
+    index: &'a mut Index,
+    is_top: bool,
+}
+
+impl<'de> DeserializeSeed<'de> for Table<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Table<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a list of conda packages")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let index = self.index;
+        while let Some(key) = map.next_key::<String>()? {
+            match (self.is_top, key.as_str()) {
+                (true, "packages" | "packages.conda") => map.next_value_seed(Table { index, is_top: false })?,
+                (true, _) => drop(map.next_value::<IgnoredAny>()?),
+                (false, file) => {
+                    let line = format!("{file} {}", map.next_value::<Box<RawValue>>()?);
+                    index.lines.write_all(line.as_bytes()).map_err(A::Error::custom)?;
+                    let name = file.rsplitn(3, '-').last().unwrap_or_default().to_lowercase();
+                    index.places.entry(name).or_default().push((index.length, line.len()));
+                    index.length += line.len() as u64;
+                }
+            }
+        }
+        Ok(())
+    }
+}
