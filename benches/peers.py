@@ -18,6 +18,20 @@ RUN --mount=type=bind,target=/in --mount=type=cache,target=/cache cd /in && \\
 """
 
 
+def size(layout: str) -> float:
+    return sum(blob.stat().st_size for blob in Path(layout).glob("blobs/*/*")) / 1e6
+
+
+def pack(folder: str) -> None:
+    """One folder of `root`, as the only layer of the layout `peer`."""
+    layout, command = Layout("peer"), ["tar", "-C", "root", "-c", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
+        assert tar.stdout
+        read = tar.stdout.read
+        layout.add(iter(lambda: read(1 << 20), b""), level=6)
+    layout.save()
+
+
 def pipeline(index: str, push: str = "", flags: str = "") -> float:
     """uv, which hard-links from its cache, then tar and pigz."""
     run("rm -rf root")
@@ -25,12 +39,7 @@ def pipeline(index: str, push: str = "", flags: str = "") -> float:
     site = "root/usr/local/lib/python3.11/dist-packages"
     where = f"--python 3.11 --target {site} --cache-dir uv-cache --index-url {index}"
     subprocess.run(f"{UV} {where} {flags}", shell=True, check=True)
-    layout, pack = Layout("peer"), ["tar", "-C", "root", "-c", "usr"]
-    with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
-        assert tar.stdout
-        read = tar.stdout.read
-        layout.add(iter(lambda: read(1 << 20), b""), level=6)
-    layout.save()
+    pack("usr")
     if push:
         copy = f"skopeo copy -q --dest-tls-verify=false oci:peer docker://{push}"
         subprocess.run(copy, shell=True, check=True)

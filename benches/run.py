@@ -15,13 +15,14 @@ import sys
 from pathlib import Path
 
 import chart
+import prefix
 import scale
 import wheels
 from harness import RESULTS, run
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TOOLS = ["buildah", "curl", "docker", "dockerd", "docker-registry", "openssl"]
-TOOLS += ["pigz", "skopeo", "time", "uv"]
+TOOLS += ["micromamba", "pigz", "skopeo", "time", "uv"]
 BASE = """\
 base = { bootstrap = true, suite = "bookworm" }
 apt = { packages = ["python3", "python3-pip"] }
@@ -40,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
-    parts = ["wheels", "docker", "buildah", "pigz", "scale"]
+    parts = ["wheels", "docker", "buildah", "pigz", "conda", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
@@ -67,6 +68,8 @@ def main() -> None:
         cases = [wheels.LAYOUT, wheels.BYTECODE, wheels.COLD, wheels.PIN]
         drawing = chart.draw({case: RESULTS[case] for case in cases})
         Path("chart.svg").write_text(drawing)
+    if "conda" not in skipped:
+        prefix.measure()
     if "scale" not in skipped:
         scale.measure()
 

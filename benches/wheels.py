@@ -9,6 +9,7 @@ from pathlib import Path
 
 import peers
 from harness import Timing, daemon, index, median, record, registry, run
+from peers import size
 
 LAYOUT = "Wheels in the store to a layout"
 BYTECODE = "The same with bytecode"
@@ -24,10 +25,6 @@ def manifest(name: str, base: str, bytecode: bool) -> None:
     pip = f'requirements = ["requirements.txt"]\nbytecode = {json.dumps(bytecode)}'
     Path(f"{name}.toml").write_text(f'[base]\nimage = "{base}"\n[pip]\n{pip}\n')
     run(f"rm -f {name}.lock; mlimg lock {name}.toml")
-
-
-def size(layout: str) -> float:
-    return sum(blob.stat().st_size for blob in Path(layout).glob("blobs/*/*")) / 1e6
 
 
 def cold() -> Timing:

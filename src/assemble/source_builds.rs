@@ -131,7 +131,10 @@ impl SourceBuilder<'_> {
         job.workdir = Some(format!("/src/{}/{}", sdist.name, sdist.subfolder));
         let Scheme { executable, purelib, .. } = tools_scheme(self.scheme()?);
         let start = [executable, format!("{INPUTS}/backend.py"), hook.into(), INPUTS.into(), purelib];
-        let run = shlex::try_join(start.iter().chain(&sdist.backend_arguments()).map(String::as_str))?;
+        let mut run = shlex::try_join(start.iter().chain(&sdist.backend_arguments()).map(String::as_str))?;
+        if sdist.lacks_flits_description() {
+            run.insert_str(0, "sed -i '/^\\[project\\]/a description = \"\"' pyproject.toml\n");
+        }
         let key =
             Digest::of_value(&(format.key(), &layers, &job.environment, &job.workdir, &run, sdist.files.digest()))?;
         machine.store.memoize("backend", &key, is_usable, || {

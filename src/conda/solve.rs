@@ -162,6 +162,11 @@ fn conflict(request: &Request, account: &str) -> Problem {
     } else {
         format!("check the names and versions, and `channels` in [conda], now {}", text::join(&request.channels, ", "))
     };
-    let lines = text::join(account.lines().take(30).map(|line| line.chars().take(200).collect::<String>()), "\n");
+    let mut lines: Vec<_> = account.lines().collect();
+    // The solver has a line for each build of each version.
+    lines.dedup_by(|one, other| {
+        one.split_once(", ").zip(other.split_once(", ")).is_some_and(|(one, other)| one.1 == other.1)
+    });
+    let lines = text::join(lines.iter().take(30).map(|line| line.chars().take(200).collect::<String>()), "\n");
     Problem::failed(format!("the conda packages cannot all be had:\n{}", text::tail(&lines, 30))).hint(hint)
 }

@@ -27,7 +27,9 @@ def metadata(backend: Any) -> bytes:
     os.mkdir(folder)
     if hasattr(backend, "prepare_metadata_for_build_wheel"):
         return Path(
-            folder, backend.prepare_metadata_for_build_wheel(folder, **OPTIONS), "METADATA"
+            folder,
+            backend.prepare_metadata_for_build_wheel(folder, **OPTIONS),
+            "METADATA",
         ).read_bytes()
     with zipfile.ZipFile(Path(folder, backend.build_wheel(folder, **OPTIONS))) as wheel:
         return wheel.read(
@@ -48,7 +50,7 @@ def main() -> None:
         backend = getattr(backend, attribute)
 
     if hook == "requires":
-        ask = getattr(backend, "get_requires_for_build_wheel", lambda **_: [])
+        ask: Any = getattr(backend, "get_requires_for_build_wheel", lambda **_: [])
         Path(results, hook).write_text("\n".join(ask(**OPTIONS)), "utf-8")
     elif hook == "metadata":
         Path(results, hook).write_bytes(metadata(backend))

@@ -146,6 +146,13 @@ impl Sdist {
         known.into_iter().find(|(name, _)| is_used(name)).map(|(_, variable)| variable)
     }
 
+    /// The standard makes `description` optional, and uv locks such a project, but flit refuses it.
+    pub fn lacks_flits_description(&self) -> bool {
+        let is_dynamic =
+            self.strings(&["project", "dynamic"]).is_some_and(|keys| keys.iter().any(|key| key == "description"));
+        self.backend().starts_with("flit_core.") && self.setting(&["project", "description"]).is_none() && !is_dynamic
+    }
+
     /// Older releases of setuptools take such a project for one named UNKNOWN.
     pub fn needs_new_setuptools(&self) -> bool {
         self.backend().starts_with("setuptools.") && self.setting(&["project"]).is_some()

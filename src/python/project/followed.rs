@@ -229,6 +229,7 @@ impl Walk<'_> {
                 self.sources(project, need, extras).with_context(|| format!("the source of {}", need.name))?
             {
                 locked.requirement = locked.requirement.only_with(need);
+                locked.requirement.assume(extras);
                 let Some(Project::Folder(folder)) = locked.requirement.project.clone() else {
                     all.locked.push(locked);
                     continue;

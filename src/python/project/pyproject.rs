@@ -172,7 +172,9 @@ impl Pyproject {
     }
 
     fn parsed(&self, line: &str) -> Result<Requirement> {
-        let requirement = line.parse::<Requirement>().or_else(|error| Requirement::declared(line).ok_or(error))?;
+        // uv's and PDM's way to write a relative path.
+        let line = line.replace("file:///${PROJECT_ROOT}", ".");
+        let requirement = line.parse::<Requirement>().or_else(|error| Requirement::declared(&line).ok_or(error))?;
         Ok(requirement.within(&self.folder))
     }
 

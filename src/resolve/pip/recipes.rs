@@ -164,7 +164,7 @@ impl Context<'_> {
             .0
             .get(&sdist.name.parse().ok()?)
             .filter(|_| sdist.files.file("PKG-INFO").is_none())?;
-        let Some(commit) = &pin.commit else { return pin.own_code.then(|| "0+local".into()) };
+        let Some(commit) = &pin.commit else { return pin.own_code.then(|| "0.0.0+local".into()) };
         let tag = pin.rev.as_ref().filter(|rev| !commit.starts_with(*rev)).and_then(|rev| rev.parse::<Version>().ok());
         Some(tag.map_or(format!("0+g{}", commit.get(..9)?), |version| version.to_string()))
     }
