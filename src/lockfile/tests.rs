@@ -34,7 +34,7 @@ fn a_lockfile_is_read_strictly() {
 #[test]
 fn an_images_lock_from_the_future_is_read_as_far_as_it_is_understood() {
     let future = EVERY_KEY
-        .replacen("format = 1", "format = 7\nconda = { packages = [] }", 1)
+        .replacen("format = 1", "format = 7\ncargo = { packages = [] }", 1)
         .replace("[[pip.package]]", "[[pip.package]]\nlicence = 'MIT'")
         .replace("quantization = \"fp8\"", "quantization = \"fp4\"\nbandwidth = 9");
     let Embedded { lock, unknown } = Embedded::parse(&future).unwrap();
