@@ -1,0 +1,169 @@
+//! Packs from a local folder, a source, an image and a text.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::dockerignore::Dockerignore;
+use super::keys::Transfer;
+use super::pack::{append, entry_of};
+use super::select::{FILE, Origin, select};
+use crate::layer::{Entry, Kind, Layer, Shape, Tree, clean_path, list};
+use crate::source::{Files, Item, is_lock};
+use crate::store::{Digest, Hasher, Store};
+use crate::util::{Problem, text};
+
+struct Local(PathBuf);
+
+impl Origin for Local {
+    /// mlimg's locks are not seen, as they would hold their own hash.
+    fn entry(&self, path: &Path) -> Result<Option<Entry>> {
+        let real = self.0.join(path);
+        let Some(status) = real.symlink_metadata().ok().filter(|_| !is_lock(&real)) else { return Ok(None) };
+        let kind = match status.file_type() {
+            kind if kind.is_dir() => Kind::Folder,
+            kind if kind.is_file() => Kind::File { size: status.len() },
+            kind if kind.is_symlink() => Kind::Symlink(fs_err::read_link(&real)?),
+            _ => return Ok(None),
+        };
+        Ok(Some(Entry::new(path, kind, status.mode() & 0o7777)))
+    }
+
+    fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
+        let names = fs_err::read_dir(self.0.join(folder))?.map(|entry| Ok(entry?.file_name()));
+        Ok(names.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    }
+}
+
+/// Returns the pack's hash. `folder` is where the transfer's paths start.
+pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) -> Result<Digest> {
+    let context = folder.join(transfer.context.as_ref().context("this lock does not name its local files")?);
+    let Some(context) = context.canonicalize().ok().filter(|real| real.is_dir()) else {
+        bail!(Problem::usage(format!("the context {} is not a folder", context.display())));
+    };
+    let usual = Some(context.join(".dockerignore")).filter(|file| file.exists());
+    let rules = |file: PathBuf| Dockerignore::parse(text::read(&file)?.lines()).with_context(|| file.display().to_string());
+    let ignored = transfer.ignore.as_ref().map(|file| folder.join(file)).or(usual).map(rules).transpose()?;
+    let (origin, mut pack) = (Local(context), Hashed(output, Hasher::default()));
+    for (path, mut entry) in select(&origin, &ignored.unwrap_or_default(), transfer)? {
+        if path == Path::new(".git/index") {
+            static SAID: std::sync::Once = std::sync::Once::new();
+            let advice = "add it to .dockerignore unless the build needs it";
+            SAID.call_once(|| tracing::warn!(".git is copied, so the lock is stale in any other clone; {advice}"));
+        }
+        // The context's own mode does not reach the image.
+        entry.mode = if path == Path::new("") { 0o755 } else { entry.mode };
+        match entry.kind {
+            Kind::File { .. } => append(&mut pack, &entry, fs_err::File::open(origin.0.join(path))?)?,
+            _ => append(&mut pack, &entry, io::empty())?,
+        }
+    }
+    Ok(pack.1.finish())
+}
+
+struct Hashed<'a>(&'a mut dyn Write, Hasher);
+
+impl Write for Hashed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.update(bytes);
+        self.0.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+impl Origin for Files {
+    fn entry(&self, path: &Path) -> Result<Option<Entry>> {
+        let name = path.to_string_lossy();
+        let holds = |folder: String| self.0.range(folder.clone()..).next().is_some_and(|(it, _)| it.starts_with(&folder));
+        Ok(Some(match self.0.get(&*name) {
+            Some(Item::File(file)) => {
+                Entry::new(path, Kind::File { size: file.blob.size }, if file.is_executable { 0o755 } else { 0o644 })
+            }
+            Some(Item::Link(target)) => Entry::new(path, Kind::Symlink(target.into()), 0o777),
+            None if !name.is_empty() && !holds(format!("{name}/")) => return Ok(None),
+            _ => Entry::new(path, Kind::Folder, 0o755),
+        }))
+    }
+
+    fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
+        let start = folder.join("").to_string_lossy().into_owned();
+        let inside = self.0.range(start.clone()..).map_while(|(path, _)| path.strip_prefix(&start)?.split('/').next());
+        Ok(inside.collect::<BTreeSet<_>>().into_iter().map(OsString::from).collect())
+    }
+}
+
+pub fn pack_files(transfer: &Transfer, store: &Store, files: &Files, pack: &mut dyn Write) -> Result<()> {
+    for (path, entry) in select(files, &Dockerignore::default(), transfer)? {
+        match files.0.get(&*path.to_string_lossy()) {
+            Some(Item::File(file)) => append(pack, &entry, file.open(store)?)?,
+            _ => append(pack, &entry, io::empty())?,
+        }
+    }
+    Ok(())
+}
+
+impl Origin for Tree {
+    fn entry(&self, path: &Path) -> Result<Option<Entry>> {
+        Ok(self.get(&path.to_string_lossy()).and_then(|node| {
+            let kind = match &node.shape {
+                Shape::Folder => Kind::Folder,
+                Shape::File { size, .. } => Kind::File { size: *size },
+                Shape::Symlink(target) => Kind::Symlink(target.into()),
+                Shape::Other => return None,
+            };
+            Some(Entry::new(path, kind, node.mode).owned_by(node.uid, node.gid))
+        }))
+    }
+
+    fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
+        let folder = self.get(&folder.to_string_lossy());
+        Ok(folder.iter().flat_map(|folder| folder.children.keys()).map(|name| OsString::from(&**name)).collect())
+    }
+}
+
+/// Reads only the layers that hold a chosen file.
+pub fn pack_image(transfer: &Transfer, store: &Store, layers: &[Layer], pack: &mut dyn Write) -> Result<()> {
+    let mut wanted = BTreeMap::<_, Vec<_>>::new();
+    for (path, entry) in select(&Tree::of(store, layers, 1)?, &Dockerignore::default(), transfer)? {
+        match entry.kind {
+            Kind::File { .. } => wanted.entry(path.to_string_lossy().into_owned()).or_default().push(entry),
+            _ => append(pack, &entry, io::empty())?,
+        }
+    }
+    for layer in layers.iter().rev() {
+        let mut here = BTreeMap::<_, Vec<_>>::new();
+        for listed in list(store, layer)? {
+            if let Some(entries) = wanted.remove(&listed.path) {
+                here.entry(listed.hard_link.unwrap_or(listed.path)).or_default().extend(entries);
+            }
+        }
+        if here.is_empty() {
+            continue;
+        }
+        layer.each_entry(store.open_blob(&layer.blob.digest)?, |inner| {
+            let Some(names) = here.remove(&*clean_path(&inner.path()?)?.to_string_lossy()) else { return Ok(()) };
+            let first = Entry { xattrs: entry_of(inner)?.map(|entry| entry.xattrs).unwrap_or_default(), ..names[0].clone() };
+            append(pack, &first, inner)?;
+            let link = |name: &Entry| Entry { kind: Kind::HardLink(first.path.clone()), ..name.clone() };
+            names[1..].iter().try_for_each(|name| append(pack, &link(name), io::empty()))
+        })?;
+        if let Some(path) = here.keys().next() {
+            bail!("a hard link leads to /{path}, which is not in its layer");
+        }
+    }
+    Ok(())
+}
+
+/// One file, which `from` may name.
+pub fn pack_text(transfer: &Transfer, text: &str, pack: &mut dyn Write) -> Result<()> {
+    let name = transfer.from.first().and_then(|name| Path::new(name).file_name()).unwrap_or("text".as_ref());
+    let entry = Entry::new(Path::new("0").join(FILE).join(name), Kind::File { size: text.len() as u64 }, 0o644);
+    append(pack, &entry, text.as_bytes())
+}

@@ -1,0 +1,119 @@
+//! From a pack to a layer.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::keys::Transfer;
+use super::pack::{self, Packed};
+use super::select::FILE;
+use crate::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree, whiteout};
+use crate::store::Store;
+
+pub struct Destination<'a> {
+    pub transfer: &'a Transfer,
+    pub tree: &'a Tree,
+    /// Absolute. It ends in a slash if it was written as a folder.
+    pub to: String,
+    pub owner: Option<(u32, u32)>,
+    /// Whether the files hide what the image has there, and do not merge with it.
+    pub is_mount: bool,
+}
+
+type Entries = BTreeMap<PathBuf, (Entry, Option<Packed>)>;
+
+impl Destination<'_> {
+    pub fn layer(&self, store: &Store, pack: File) -> Result<Layer> {
+        let (mut writer, mut first_names) = (LayerWriter::new(store)?, HashMap::new());
+        for (mut entry, packed) in self.entries(store, pack)?.into_values() {
+            match packed.filter(|_| matches!(entry.kind, Kind::File { .. })) {
+                Some(packed) => {
+                    let first = first_names.entry(packed.inode()).or_insert_with(|| entry.path.clone());
+                    if *first == entry.path {
+                        writer.append(&entry, packed.open()?)?;
+                        continue;
+                    }
+                    entry.kind = Kind::HardLink(first.clone());
+                    writer.append(&entry, std::io::empty())?;
+                }
+                None => writer.append(&entry, std::io::empty())?,
+            }
+        }
+        writer.finish()
+    }
+
+    /// The pack's files by their paths below `to`, later matches last, and whether it is one file alone.
+    fn contents(&self, store: &Store, pack: File) -> Result<(Vec<(PathBuf, Packed)>, bool)> {
+        let all = pack::read(pack)?;
+        let (mut found, mut is_single) = (Vec::new(), all.len() == 1);
+        for (path, packed) in all {
+            let (is_file, inner) = (path.iter().nth(1) == Some(FILE.as_ref()), path.iter().skip(2).collect::<PathBuf>());
+            let unpacked = (is_file && self.transfer.unpack).then(|| packed.unpacked(store)).transpose();
+            let unpacked = unpacked.with_context(|| format!("cannot unpack {}", inner.display()))?.flatten();
+            is_single &= is_file && unpacked.is_none();
+            found.extend(unpacked.unwrap_or_else(|| [(inner, packed)].into()));
+        }
+        Ok((found, is_single))
+    }
+
+    fn entries(&self, store: &Store, pack: File) -> Result<Entries> {
+        let (tree, (contents, is_single)) = (self.tree, self.contents(store, pack)?);
+        let is_folder = |path: &str| tree.find(path).is_some_and(|node| node.shape == Shape::Folder);
+        let is_renamed = is_single && (self.is_mount || !(self.to.ends_with('/') || is_folder(&self.to)));
+        let (top, mut entries) = (PathBuf::from(tree.resolve(&self.to)?), Entries::new());
+        if !is_renamed && (self.is_mount || !is_folder(&self.to)) {
+            let stated = contents.first().filter(|(inner, _)| self.is_mount && inner == Path::new(""));
+            let mut entry = stated.map_or(Entry::new("", Kind::Folder, 0o755), |(_, packed)| packed.entry.clone());
+            entry = if self.is_mount { self.changed(entry) } else { self.owned(entry) };
+            ensure!(self.is_mount || tree.find(&self.to).is_none(), "the image has a file at {}", self.to);
+            entries.insert(top.clone(), (Entry { path: top.clone(), ..entry }, None));
+        }
+        for (inner, packed) in contents.into_iter().filter(|(inner, _)| inner != Path::new("")) {
+            ensure!(whiteout(&inner).is_none(), "{} would mean a deletion in a layer", inner.display());
+            let mut entry = self.changed(packed.entry.clone());
+            entry.path = if is_renamed { top.clone() } else { top.join(inner) };
+            if !self.is_mount {
+                let name = entry.path.file_name().unwrap_or_default().to_owned();
+                let folder = tree.resolve(&entry.path.parent().unwrap_or(&top).to_string_lossy())?;
+                entry.path = Path::new(&folder).join(name);
+                let path = entry.path.to_string_lossy();
+                match (tree.get(&path).map(|node| node.shape == Shape::Folder), entry.kind == Kind::Folder) {
+                    // Such as /bin, where that is a link into /usr.
+                    (Some(false), true) if is_folder(&path) => continue,
+                    (Some(present), new) => {
+                        ensure!(present == new, "the image has a {} at /{path}", if present { "folder" } else { "file" });
+                    }
+                    (None, _) => {}
+                }
+            }
+            entries.insert(entry.path.clone(), (entry, Some(packed)));
+        }
+        for path in entries.keys() {
+            let parent = path.parent().and_then(|parent| entries.get(parent));
+            ensure!(parent.is_none_or(|(it, _)| it.kind == Kind::Folder), "/{} would be below a file", path.display());
+        }
+        tree.add_parents(&mut entries, |folder| {
+            let is_new = !self.is_mount && tree.get(&folder.path.to_string_lossy()).is_none();
+            (if is_new { self.owned(folder) } else { folder }, None)
+        })?;
+        if self.is_mount && !is_renamed {
+            let opaque = Entry::whiteout(&top.join(".wh..opq"));
+            entries.insert(opaque.path.clone(), (opaque, None));
+        }
+        Ok(entries)
+    }
+
+    fn owned(&self, entry: Entry) -> Entry {
+        let (uid, gid) = self.owner.unwrap_or((entry.uid, entry.gid));
+        entry.owned_by(uid, gid)
+    }
+
+    fn changed(&self, mut entry: Entry) -> Entry {
+        if let Some(mode) = self.transfer.mode.as_ref().filter(|_| !matches!(entry.kind, Kind::Symlink(_))) {
+            entry.mode = mode.applied_to(entry.mode, entry.kind == Kind::Folder);
+        }
+        self.owned(entry)
+    }
+}
