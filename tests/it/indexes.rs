@@ -142,7 +142,7 @@ fn requirements_files_are_read_as_people_write_them() {
     project.write("deps/sub/more.txt", more(&sha256(b"other")));
     project.mlimg("lock app.toml").exits(1).says(&["files of b have none of the hashes"]);
     for (content, complaint) in
-        [("b\nb >>= 1", "more.txt:2"), ("-r ../main.txt", "includes itself"), ("-e .", "editable")]
+        [("b\nb >>= 1", "more.txt:2"), ("-r ../main.txt", "includes itself"), ("--no-such", "--no-such")]
     {
         project.write("deps/sub/more.txt", content);
         project.mlimg("lock app.toml").exits(2).says(&[complaint]);
