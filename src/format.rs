@@ -30,6 +30,8 @@ pub struct Format {
     /// Globs for the files of dpkg and of steps that stay out of a layer, though their folders do not.
     /// A `*` takes in slashes too.
     pub not_captured: &'static [&'static [&'static str]],
+/// The same for steps under Docker's rules.
+pub not_captured_of_dockerfiles: &'static [&'static str],
     /// Whether `exclude` and `lfs` follow all of .gitignore's rules. Format 1 has no `!`, and takes `a/` for `a`.
     pub has_gitignore_patterns: bool,
     /// Whether a file named as a layer's deletions are, or a broken `.gitmodules`, is an error.
@@ -52,7 +54,8 @@ impl Format {
         spliced_from: 4 << 10,
         zstd_level: 3,
         not_captured: &[NEVER_CAPTURED, &["root/.cache/*"]],
-        has_gitignore_patterns: false,
+        not_captured_of_dockerfiles: &[],
+has_gitignore_patterns: false,
         refuses_ambiguity: false,
         skips_optional_submodules: false,
         checks_built_wheels: false,
@@ -65,7 +68,8 @@ impl Format {
     pub const NEWEST: Self = Self {
         number: 2,
         not_captured: &[NEVER_CAPTURED, PACKAGE_CACHES, MADE_PER_MACHINE],
-        has_gitignore_patterns: true,
+        not_captured_of_dockerfiles: TRACES,
+has_gitignore_patterns: true,
         refuses_ambiguity: true,
         skips_optional_submodules: true,
         checks_built_wheels: true,
@@ -79,7 +83,7 @@ impl Format {
 
     /// For cache keys: all of it, so that an edited script finds no earlier result.
     pub fn key(&self) -> String {
-        format!("{self:?} {BUILD_VARIABLES:?}")
+        format!("{self:?} {BUILD_VARIABLES:?} {CACHES_OF_ANY_USER:?}")
     }
 }
 
@@ -163,4 +167,34 @@ const MADE_PER_MACHINE: &[&str] = &[
     "etc/munge/munge.key",
     "etc/nvme/hostid",
     "etc/nvme/hostnqn",
+];
+
+/// What package managers write that holds a time or an inode number, and that nothing needs.
+const TRACES: &[&str] = &[
+    "var/cache/apt/*.bin",
+    "var/cache/fontconfig/*",
+    "var/cache/ldconfig/aux-cache",
+    "var/cache/man/*",
+    "var/lib/systemd/catalog/database",
+    "var/log/alternatives.log",
+    "var/log/apk.log",
+    "var/log/apt/*",
+    "var/log/dnf*.log",
+    "var/log/dpkg.log",
+    "var/log/fontconfig.log",
+    "var/log/hawkey.log",
+];
+
+/// What a recorded step, or one under Docker's rules, also leaves out. These have random names, and so do their folders.
+pub const CACHES_OF_ANY_USER: &[&str] = &[
+    "*/.cache/conda/*",
+    "*/.cache/pip/*",
+    "*/.cache/pypoetry/artifacts/*",
+    "*/.cache/pypoetry/cache/*",
+    "*/.cache/uv/*",
+    "*/.npm/_cacache/*",
+    "*/.npm/_logs/*",
+    "*/pkgs/cache/*",
+    "*.dist-info/uv_cache.json",
+    "tmp/node-compile-cache",
 ];

@@ -136,8 +136,8 @@ fn requirements_addresses_and_patterns() {
         drop((text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>()));
         drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
         text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
-        let patterns = import::Dockerignore::parse(text).exclude(Path::new("a"));
-        let patterns: source::Patterns = serde_json::from_value(patterns.into()).unwrap();
+        crate::transfer::Dockerignore::parse(text.lines()).map(|rules| rules.leaves_out(Path::new("a/b"))).ok();
+let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
         for format in [Format::FIRST, Format::NEWEST] {
             patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();
         }
@@ -180,20 +180,17 @@ fn requirements_files_and_dockerfiles() {
     let file = folder.path().join("input");
     let import = |bytes: &[u8]| {
         std::fs::write(&file, bytes).unwrap();
-        let (folder, arguments) = (folder.path(), Default::default());
-        let request = import::Request {
-            from: Some(&file),
-            folder: folder.into(),
-            base: None,
-            context: folder,
-            target: None,
-            arguments,
-        };
-        if let Ok(draft) = request.draft() {
-            draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
-        }
-    };
-    let hash = "0".repeat(64);
+        if let Ok(draft) = import::draft(Some(&file), folder.path(), None) {
+draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
+}
+let flags = crate::manifest::DockerFlags { context: folder.path().into(), ..Default::default() };
+for stage in import::dockerfile::read(&file, &file, &flags).into_iter().flat_map(|read| read.all.into_values()) {
+stage.text.parse::<toml::Table>().unwrap();
+let base = image::Image::empty(image::Platform::HOST);
+drop(crate::manifest::base_values::fill(&stage.text, &base));
+}
+};
+let hash = "0".repeat(64);
     let requirements =
         format!("-i https://h.test/${{A}}\n--no-binary :all:\na==1 \\\n --hash=sha256:{hash} # b\n-f 'c d'\n");
     let dockerfile = r#"ARG A=1
@@ -205,6 +202,10 @@ RUN curl -o f https://h.test/f; useradd -u 5 me; a | b >c
 RUN python3 <<END
 a
 END
+RUN --mount=type=cache,target=/${A%.*} --mount=from=c,dst=${B//x/y} ["a"]
+HEALTHCHECK --interval=1s CMD a
+ONBUILD ADD https://h.test/a.git#b:c /
+EXPOSE 1-3/udp
 COPY --chown=me input ./
 USER me
 CMD ["a"]

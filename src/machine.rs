@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result};
@@ -30,6 +31,8 @@ pub struct Machine<'a> {
     pub is_lazy: bool,
     /// Are told of each of the image's layers when that is finished.
     pub listeners: Vec<Sender<Blob>>,
+/// Whether the layers that are being made are a stage's, and not the image's.
+is_in_stage: AtomicBool,
 }
 
 impl<'a> Machine<'a> {
@@ -44,7 +47,7 @@ impl<'a> Machine<'a> {
             reuses_results: true,
             debug_shell: false,
             is_lazy: false,
-            listeners: Vec::new(),
+            listeners: Vec::new(), is_in_stage: false.into(),
         }
     }
 
@@ -76,9 +79,17 @@ impl<'a> Machine<'a> {
             .with_context(|| format!("cannot get the image {location}"))
     }
 
+    /// Keeps the layers that `build` makes from the listeners, who would publish them.
+    pub fn unannounced<T>(&self, build: impl FnOnce() -> T) -> T {
+        let before = self.is_in_stage.swap(true, Ordering::Relaxed);
+        let result = build();
+        self.is_in_stage.store(before, Ordering::Relaxed);
+        result
+    }
+
     pub fn announce(&self, layer: &Layer) {
         // A listener that has given up learns of the layer from the manifest.
-        self.listeners.iter().for_each(|listener| {
+        self.listeners.iter().filter(|_| !self.is_in_stage.load(Ordering::Relaxed)).for_each(|listener| {
             listener.send(layer.blob).ok();
         });
     }

@@ -86,12 +86,17 @@ impl Accounts {
         })
     }
 
+    /// The IDs that `COPY --chown` means. A number alone is the group's too.
+    pub fn owner(&self, setting: &str) -> Result<(u32, u32)> {
+        setting.parse().map(|id| (id, id)).or_else(|_| self.identity(setting).map(|user| (user.uid, user.gid)))
+    }
+
     /// Whom an image config's `User` means, by the rules of container runtimes.
     pub fn identity(&self, setting: &str) -> Result<Identity> {
         let (user, group) = setting.split_once(':').map_or((setting, None), |(user, group)| (user, Some(group)));
         let id = |table: &Table, text: &str| {
             let id = table.named(text).map_or_else(|| text.parse().ok(), |row| row.number(ID));
-            id.with_context(|| format!("the image runs as `{setting}`, but has no account or group `{text}`"))
+            id.with_context(|| format!("the image has no account or group `{text}`"))
         };
         let uid = if user.is_empty() { 0 } else { id(&self.passwd, user)? };
         let account = self.passwd.named(user).or_else(|| self.passwd.numbered(uid));

@@ -80,7 +80,7 @@ pub(super) fn run_dpkg(
     fs_err::write(inputs.path().join("steps"), steps.join("\n"))?;
     fs_err::write(inputs.path().join("compile.py"), format.bytecode_script)?;
     let job = Job::new(["sh", "-c", format.apt_script, INPUTS]).with_inputs(inputs.path(), false);
-    let capture = Capture { everything, skip: Vec::new(), format };
+    let capture = Capture { everything, format, ..Capture::default() };
     let (output, layer) = machine.sandbox.collect(layers, &job, Stdio::null(), Some(capture))?;
     output.require("dpkg").and_then(|_| layer.context("dpkg left no layer"))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use crate::accounts::{self, Accounts, User, Wish};
 use crate::format::Format;
 use crate::image::{Image, Platform};
 use crate::layer::{Layer, Tree};
+use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::python::{self, Pin};
 use crate::source::{Files, Name, Sources};
@@ -23,6 +25,8 @@ pub struct Assembly<'a> {
     /// The lock's.
     pub folder: &'a Path,
     pub sources: &'a Sources,
+/// The sources that are images, each with its layers once something has needed them.
+pub stages: BTreeMap<Name, (Lock, OnceLock<Vec<Layer>>)>,
     pub image: Image,
     pub tree: Tree,
     /// How many layers there are up to and including that of `[apt]`.

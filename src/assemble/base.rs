@@ -1,8 +1,8 @@
-//! The base: an image from elsewhere, or a bootstrap.
+//! The base: an image from elsewhere, a stage, or a bootstrap.
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::assembly::{Assembly, State, cached_layer};
 use crate::apt;
@@ -28,7 +28,9 @@ pub fn start<'a>(machine: &'a Machine, lock: &Lock, folder: &'a Path, sources: &
             image.set_variables([("LANG".into(), "C.UTF-8".into())]);
             image
         }
-        (_, Some(digest), Some(Location::File(form))) => {
+        _ if lock.base.scratch => Image::empty(platform),
+_ if let Some(stage) = &lock.base.stage => super::stage(machine, stage, folder, true).context("cannot build the base")?,
+(_, Some(digest), Some(Location::File(form))) => {
             machine.fetch(&Location::File(form.at(folder.join(form.path()))), digest)?
         }
         (_, Some(digest), named) => machine.fetch(named.as_ref().unwrap_or(&Location::Digest(*digest)), digest)?,
@@ -41,5 +43,6 @@ pub fn start<'a>(machine: &'a Machine, lock: &Lock, folder: &'a Path, sources: &
     let tree = Tree::of(machine.store, &image.layers, machine.workers)?;
     image.layers.iter().for_each(|layer| machine.announce(layer));
     let state = State { content: image.layers.iter().map(|layer| layer.blob.digest).collect(), ..State::default() };
-    Ok(Assembly { machine, format, platform, folder, sources, apt_top: image.layers.len(), image, tree, state })
+    let stages = lock.stages.iter().map(|(name, stage)| (name.clone(), (stage.clone(), Default::default()))).collect();
+Ok(Assembly { machine, format, platform, folder, sources, stages, apt_top: image.layers.len(), image, tree, state })
 }

@@ -86,7 +86,7 @@ fn link(assembly: &Assembly, plan: &Plan) -> Result<Layer> {
         ("PATH", format!("{prefix}/bin:{}", crate::image::DEFAULT_PATH)),
     ];
     let job = Job::new(command).with_variables(variables.map(|(name, value)| (name.to_owned(), value)));
-    let capture = Capture { everything: false, skip: Vec::new(), format };
+    let capture = Capture { format, ..Capture::default() };
     let (output, layer) = machine.sandbox.collect(&image.layers, &job, sources.into(), Some(capture))?;
     output.require("finishing the conda packages").and_then(|_| layer.context("conda's scripts left no layer"))
 }

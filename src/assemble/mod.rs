@@ -9,11 +9,14 @@ mod debs;
 mod finish;
 mod last_layer;
 mod prepare;
+mod recording;
 mod script;
 mod source_builds;
 mod step;
+mod step_job;
 mod step_wheels;
 mod tool_layers;
+mod transfers;
 mod wheels;
 
 use std::path::Path;
@@ -30,6 +33,9 @@ pub use assembly::Assembly;
 pub use base::start;
 pub use copy::{CopiedFiles, keep_copied};
 pub use source_builds::SourceBuilder;
+pub use recording::record;
+pub use step::inputs_of;
+pub use transfers::keep_pack;
 
 /// `folder` is the lock's.
 pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Image> {
@@ -39,8 +45,21 @@ pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replac
     Ok(assembly.image)
 }
 
+/// The image of a stage. One that only gives files has no need of its own lock.
+fn stage(machine: &Machine, lock: &Lock, folder: &Path, is_base: bool) -> Result<Image> {
+    let mut lock = lock.clone();
+    lock.pin_local_files(folder)?;
+    machine.unannounced(|| {
+        if is_base || lock.user.is_some() { return image(machine, &lock, folder, None); }
+        let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
+        let mut assembly = start(machine, &lock, folder, &sources)?;
+        advance(&mut assembly, &lock, |next| matches!(next, Operation::UserAndLock))?;
+        Ok(assembly.image)
+    })
+}
+
 /// For `lock`, which chooses each part against those below it: goes on up to the first operation that `stops`.
-pub fn advance(assembly: &mut Assembly, lock: &Lock, stops: fn(&Operation) -> bool) -> Result<()> {
+pub fn advance(assembly: &mut Assembly, lock: &Lock, stops: impl Fn(&Operation) -> bool) -> Result<()> {
     for operation in plan::operations(lock).iter().skip(assembly.state.done).take_while(|operation| !stops(operation)) {
         perform(assembly, lock, operation, None)?;
         assembly.state.done += 1;
@@ -55,7 +74,9 @@ fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Op
         Operation::Base(_) => Ok(()),
         Operation::Apt(plan) => debs::add(assembly, plan, label),
         Operation::Conda(plan) => conda::add(assembly, lock, plan),
-        Operation::Variables => {
+        // Each step has its own then, and a step makes the working folder.
+Operation::Variables if lock.image.is_like_docker() => { assembly.state.has_workdir = true; Ok(()) }
+Operation::Variables => {
             assembly.image.set_variables(lock.image.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
             assembly.state.has_workdir =
                 lock.image.workdir.iter().any(|path| assembly.tree.find(path.as_str()).is_some());

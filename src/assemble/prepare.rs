@@ -6,6 +6,7 @@ use super::assembly::Assembly;
 use super::built_wheels;
 use super::copy::CopiedFiles;
 use super::source_builds::SourceBuilder;
+use super::transfers::stage_layers;
 use crate::accounts::Replacement;
 use crate::lockfile::Lock;
 use crate::plan::budget;
@@ -17,7 +18,8 @@ pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacemen
     let replaced = replacement.map(|replacement| assembly.fit_user(&replacement.wish(lock.user.as_ref())));
     assembly.state.user = replaced.transpose()?.or(lock.user.clone());
     budget::wheel_layers(lock, false)?;
-    for copy in &lock.copies {
+    lock.stages.keys().try_for_each(|name| stage_layers(assembly, name).map(drop))?;
+for copy in &lock.copies {
         if copy.late && !lock.steps.is_empty() && !matches!(copy.from, Some(Place::Step(..))) {
             CopiedFiles::gather(assembly, copy)?;
         }

@@ -1,8 +1,9 @@
 //! Runs the commands of a step or a source build: its log, its results, and what a failure says.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
+use std::process::Stdio;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -36,7 +37,9 @@ pub struct Script<'a> {
     /// The name of its log.
     pub slug: String,
     pub run: String,
-    /// Files to put in [`INPUTS`], by name.
+    /// Whether the job's own command does the work, and `run` is only for messages.
+pub is_direct: bool,
+/// Files to put in [`INPUTS`], by name.
     pub files: &'a [(&'a str, &'a str)],
     pub wheels: &'a [String],
     pub outputs: &'a [String],
@@ -91,12 +94,20 @@ impl Script<'_> {
         std::fs::remove_file(&log).ok();
         fs_err::hard_link(folder.path().join("log"), &log)?;
 
-        let command = ["/bin/bash", &format!("{INPUTS}/script.sh"), INPUTS].map(str::to_owned);
-        let mut job = job.running(command).with_inputs(folder.path(), true);
-        if machine.debug_shell {
-            job.command.push("debug".into());
-            job.timeout = None;
+        // The job's user may not be root.
+        for path in files::list(folder.path()).iter().map(PathBuf::as_path).chain([folder.path()]) {
+            fs_err::set_permissions(path, Permissions::from_mode(if path.is_dir() { 0o777 } else { 0o666 }))?;
         }
+        let mut job = job.clone().with_inputs(folder.path(), true);
+        if !self.is_direct {
+            job = job.running(["/bin/bash", &format!("{INPUTS}/script.sh"), INPUTS].into_iter().chain(machine.debug_shell.then_some("debug")));
+        } else if machine.debug_shell {
+            let shell = format!(r#""$@" </dev/null >>{INPUTS}/log 2>&1 || {{ code=$?; PS1='(debug) ' sh -i; exit $code; }}"#);
+            job.command.splice(..0, ["/bin/sh", "-c", &shell, "sh"].map(str::to_owned));
+        }
+        job.timeout.take_if(|_| machine.debug_shell);
+        let to_log = || File::options().append(true).open(&log).map(Stdio::from);
+        let streams = if self.is_direct { Some([Stdio::null(), to_log()?, to_log()?]) } else { Sandbox::silent() };
         machine.sandbox.unpack(layers)?;
         let label = format!("Running {}", self.title);
         // A spinner would draw over the shell.
@@ -113,7 +124,7 @@ impl Script<'_> {
                 layers,
                 &job,
                 self.capture.clone(),
-                Sandbox::silent().filter(|_| !machine.debug_shell),
+                streams.filter(|_| !machine.debug_shell),
             );
             has_ended.store(true, Ordering::Release);
             outcome
@@ -169,8 +180,10 @@ impl Script<'_> {
             self.known_causes.iter().find(|(signs, _)| signs.iter().any(|words| end.contains(words)))
         {
             hint
-        } else if NO_NETWORK.iter().any(|words| end.contains(words)) {
-            "it tried to reach the network, which a build never has: make what it downloads a [source.NAME], or one of its `apt` or `pip` tools"
+        } else if job.port.is_some() && NO_NETWORK.iter().any(|words| end.contains(words)) {
+"only HTTP and HTTPS through the proxy in $https_proxy are recorded; sudo drops that variable unless it gets -E"
+} else if NO_NETWORK.iter().any(|words| end.contains(words)) {
+            "it tried to reach the network, which a build never has: give it `network = \"record\"`, or make what it downloads a [source.NAME], or one of its `apt` or `pip` tools"
         } else if code == Some(137) || end.contains("killed signal terminated program") {
             "it was killed, most likely for lack of memory: lower --jobs, which it gets as $MLIMG_JOBS"
         } else {

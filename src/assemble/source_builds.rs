@@ -122,7 +122,7 @@ impl SourceBuilder<'_> {
     ) -> Result<T> {
         let (Assembly { machine, format, image, .. }, package) = (self.assembly, &recipe.package);
         let tools = self.tools(recipe.apt.as_ref(), &recipe.pip)?;
-        let (layers, mut job) = (tools.layers(image), tools.job(image, &recipe.env));
+        let (layers, mut job) = (tools.layers(image), tools.job(image, &recipe.env, |_| true));
         // Without it, TensorRT's archives declare nothing, and run pip themselves.
         job.environment.insert("NVIDIA_TENSORRT_DISABLE_INTERNAL_PIP".into(), "1".into());
         if !recipe.config_settings.is_empty() {

@@ -26,10 +26,10 @@ impl ToolLayers {
         layers
     }
 
-    /// The image's variables, then the fixed ones of a build, then `env`, with the tools first on the paths.
-    pub fn job(&self, image: &Image, env: &BTreeMap<Variable, String>) -> Job {
+    /// The image's variables, then those of a build's fixed ones that it `takes`, then `env`, with the tools first on the paths.
+    pub fn job(&self, image: &Image, env: &BTreeMap<Variable, String>, takes: impl Fn(&str) -> bool) -> Job {
         let mut job = Job::new([""]);
-        job.environment.remove("PATH");
+        job.environment.retain(|name, _| name != "PATH" && takes(name));
         let own = env.iter().map(|(name, value)| (name.to_string(), value.clone()));
         job.environment = image.environment().into_iter().chain(job.environment).chain(own).collect();
         if let Some((scheme, _)) = &self.pip {

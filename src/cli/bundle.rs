@@ -21,7 +21,7 @@ pub struct Arguments {
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (lock, folder) = locks::find(machine, &arguments.lock, true)?;
+    let (lock, folder) = locks::find(machine, &arguments.lock, true, None)?;
     let size = bundle::write(machine, &lock, &folder, &arguments.output)?;
     tracing::info!("Wrote {}, with {} of inputs", arguments.output.display(), HumanBytes(size));
     if options.json {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
+use super::docker_flags::DockerArguments;
 use super::{Options, print};
 use crate::image::Platform;
 use crate::lockfile::{self, place};
@@ -15,13 +16,13 @@ use crate::workflow::locks::Project;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The manifests, which are TOML files
+    /// The manifests, which are TOML files, or Dockerfiles
     #[arg(value_name = "MANIFEST", required_unless_present = "upgrade")]
     manifests: Vec<PathBuf>,
     /// Where to write the lock [default: NAME.lock, in lockfiles/ or beside the manifest]
     #[arg(short, long, value_name = "LOCK")]
     output: Option<PathBuf>,
-    /// Let go of all earlier pins, or of one: a package, a source, `base` or `format`; may be repeated
+    /// Let go of all earlier pins, or of one: a package, a source, a step, `base` or `format`; may be repeated
     #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "")]
     upgrade: Vec<String>,
     /// Write nothing, and exit 1 if the lock is missing or stale
@@ -29,8 +30,7 @@ pub struct Arguments {
     check: bool,
     /// Lock for this platform, into NAME.ARCH.lock
     #[arg(long)]
-    platform: Option<Platform>,
-}
+    platform: Option<Platform>, #[command(flatten)] docker: DockerArguments, }
 
 impl Arguments {
     fn manifests_and_upgrade(&self) -> Result<(Vec<PathBuf>, Upgrade)> {
@@ -38,7 +38,7 @@ impl Arguments {
         // In `lock --upgrade app.toml`, the flag has taken the manifest for a package's name.
         if let Some(taken) = names
             .last_mut()
-            .filter(|name| name.ends_with(".toml") && (manifests.is_empty() || Path::new(name).is_file()))
+            .filter(|name| (name.ends_with(".toml") || place::is_dockerfile(name.as_ref())) && (manifests.is_empty() || Path::new(name).is_file()))
         {
             manifests.insert(0, std::mem::take(taken).into());
         }
@@ -53,7 +53,7 @@ impl Arguments {
 
     fn lock(&self, machine: &Machine, manifest: &Path, upgrade: Upgrade, options: &Options) -> Result<Value> {
         let path = self.output.clone().unwrap_or_else(|| place::of_manifest(manifest, self.platform));
-        let project = Project::open(manifest, path)?;
+        let project = Project::open(manifest, path, Some(&self.docker.given()?), self.platform)?;
         let lock = match self.check {
             true => project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?,
             false => project.update(machine, upgrade, self.platform)?,

@@ -4,6 +4,7 @@ mod build;
 mod bundle;
 mod cache;
 mod diff;
+mod docker_flags;
 mod gpus;
 mod images;
 mod init;
@@ -47,11 +48,11 @@ struct Cli {
 enum Command {
     /// Write a first manifest: empty, or from requirements, a Python project, a conda environment or a Dockerfile
     Init(init::Arguments),
-    /// Pin everything that a manifest asks for
+    /// Pin everything that a manifest or a Dockerfile asks for
     Lock(lock::Arguments),
     /// Show what `lock --upgrade` would change, and write nothing; exit 1 if anything would
     Outdated(outdated::Arguments),
-    /// Build an image from a lockfile or a manifest, and print its digest
+    /// Build an image from a lockfile, a manifest or a Dockerfile, and print its digest
     Build(build::Arguments),
     /// Check an image against its lock; with --gpu, quantize and build an engine on the GPU
     Verify(verify::Arguments),

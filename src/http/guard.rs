@@ -18,6 +18,11 @@ pub fn check(address: IpAddr) -> Result<(), Problem> {
     if is_refused { Err(problem.hint("give the step what it needs from there as a secret")) } else { Ok(()) }
 }
 
+/// The resolver's refusal, if that is the cause.
+pub fn refusal_in(error: anyhow::Error) -> anyhow::Error {
+    error.chain().find_map(|cause| cause.downcast_ref::<Problem>().cloned()).map_or(error, Into::into)
+}
+
 /// Checks the very addresses that are connected to, as a name can lead elsewhere each time.
 pub struct Resolver;
 

@@ -2,6 +2,7 @@
 //! resolvers that mlimg drives.
 
 mod download;
+mod guard;
 pub mod loopback;
 
 use std::collections::BTreeMap;
@@ -11,9 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
-use reqwest::StatusCode;
-use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::{Method, StatusCode};
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
+use reqwest::header::{AUTHORIZATION, HeaderMap, RETRY_AFTER};
 
 use crate::util::settings::Settings;
 use crate::util::{Login, Problem, WebUrl, held, text};
@@ -29,6 +30,8 @@ pub struct Http {
     fallbacks: Mutex<BTreeMap<WebUrl, Vec<WebUrl>>>,
     /// Made on first use: loading the system's certificates takes a while.
     client: OnceLock<Result<Client, String>>,
+    /// For the requests of steps.
+    relaying: OnceLock<Result<Client, String>>,
 }
 
 impl Http {
@@ -38,7 +41,7 @@ impl Http {
             certificates: settings.certificates.clone(),
             offline,
             fallbacks: Mutex::default(),
-            client: OnceLock::new(),
+            client: OnceLock::new(), relaying: OnceLock::new(),
         }
     }
 
@@ -50,14 +53,11 @@ impl Http {
         Ok(())
     }
 
-    fn client(&self) -> Result<&Client> {
-        self.require_network()?;
-        let client = self.client.get_or_init(|| {
+    fn client<'a>(&self, place: &'a OnceLock<Result<Client, String>>, start: fn() -> ClientBuilder) -> Result<&'a Client> { self.require_network()?; let client = place.get_or_init(|| {
             let read = |path: &PathBuf| anyhow::Ok(reqwest::Certificate::from_pem_bundle(&fs_err::read(path)?)?);
             let extra =
                 self.certificates.iter().map(read).collect::<Result<Vec<_>>>().map_err(|error| format!("{error:#}"))?;
-            Client::builder()
-                .tls_certs_merge(extra.into_iter().flatten())
+            start().tls_certs_merge(extra.into_iter().flatten())
                 .user_agent(concat!("mlimg/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(Duration::from_secs(20))
                 // The blocking client applies this to each read, not to the whole transfer.
@@ -78,7 +78,7 @@ impl Http {
         // The query of an upload's or a redirect's URL may be a signature.
         let shown = &url.url()[..url::Position::AfterPath];
         tracing::debug!("requesting {shown}");
-        request(self.client()?)?
+        request(self.client(&self.client, Client::builder)?)?
             .send()
             .map_err(reqwest::Error::without_url)
             .with_context(|| format!("cannot reach {shown}"))
@@ -132,6 +132,25 @@ impl Http {
                 None => request,
             }
         })
+    }
+
+    /// A step's request, through the mirrors. It follows no redirect, and reaches no link-local address.
+    pub fn relay(&self, method: &Method, asked: &WebUrl, headers: &HeaderMap, body: &[u8]) -> Result<Response> {
+        let url = self.mirrored(asked)?;
+        let address = url.url().host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+        address.into_iter().try_for_each(guard::check)?;
+        let start = || Client::builder().redirect(reqwest::redirect::Policy::none()).dns_resolver(guard::Resolver);
+        // This machine's logins are for reading, so a step cannot publish with them.
+        let reads = [Method::GET, Method::HEAD].contains(method) || url.url().path().ends_with("/git-upload-pack");
+        let login = login_for(&url).filter(|_| reads && !headers.contains_key(AUTHORIZATION));
+        let request = |_: &Client| {
+            let request = self.client(&self.relaying, start)?.request(method.clone(), url.url().clone());
+            let request = request.headers(headers.clone());
+            let request = if body.is_empty() { request } else { request.body(body.to_vec()) };
+            Ok(login.iter().fold(request, |request, login| request.basic_auth(&login.user, Some(&login.password))))
+        };
+        let send = || self.send_once(&url, request).map_err(guard::refusal_in);
+        retry(if reads { ATTEMPTS } else { 1 }, |result, _| is_transient(result), send)
     }
 
     /// The body of a successful GET.

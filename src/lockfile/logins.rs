@@ -6,14 +6,14 @@ use url::Url;
 use crate::util::Problem;
 
 /// The user's own text, which mlimg never fetches.
-const FREE_TEXT: [&str; 6] = ["env", "labels", "run", "cmd", "entrypoint", "commands"];
+const FREE_TEXT: [&str; 9] = ["env", "labels", "run", "command", "text", "cmd", "entrypoint", "commands", "arguments"];
 
 pub fn refuse(origin: &str, lock: &Table) -> Result<(), Problem> {
     let mut todo: Vec<_> = lock.iter().map(|(key, value)| ("", key.as_str(), value)).collect();
     while let Some((table, key, value)) = todo.pop() {
         match value {
             // A source's name is the user's choice.
-            _ if FREE_TEXT.contains(&key) && table != "source" => {}
+            _ if FREE_TEXT.contains(&key) && !["source", "stage"].contains(&table) => {}
             Value::Table(inner) => todo.extend(inner.iter().map(|(name, value)| (key, name.as_str(), value))),
             Value::Array(items) => todo.extend(items.iter().map(|item| (table, key, item))),
             Value::String(text) if has_login(text) => {

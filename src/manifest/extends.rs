@@ -13,10 +13,11 @@ use crate::util::{Problem, files, text};
 /// The keys with paths, or lists of them. A `*` is any name, and the others are gone through if they are lists of tables.
 const PATHS: &str = "base.image base.keyring apt.repository.key conda.file pip.project pip.index pip.find-links \
     pip.requirements pip.wheels pip.constraints pip.packages pip.late pip.override source.*.path source.*.git \
-    source.*.patches copy.from";
+    source.*.patches source.*.image source.*.manifest base.manifest copy.from step.copy.context \
+    step.copy.ignore step.mount.context step.mount.ignore";
 
 /// Appending to these, or merging them, would mean nothing.
-const REPLACED: [&str; 3] = ["base", "image.entrypoint", "image.cmd"];
+const REPLACED: [&str; 5] = ["base", "image.entrypoint", "image.cmd", "image.shell", "image.healthcheck"];
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let mut chain = Vec::new();
@@ -81,7 +82,7 @@ fn moved(key: &str, text: &str, folder: &Path) -> Option<String> {
     let is_requirement = |it: &Requirement| key != "pip.constraints" || !it.versions.is_empty() || it.link.is_some();
     let requirement = text.parse().ok().filter(is_requirement);
     match (key, requirement) {
-        ("base.image", _) => {
+        ("base.image" | "source.*.image", _) => {
             let Location::File(form) = text.parse().ok()? else { return None };
             Some(form.at(folder.join(form.path())).to_string())
         }

@@ -1,55 +1,31 @@
-//! The manifest's sections, apart from `[pip]` and `[user]`. The lock repeats some as they are.
+//! The manifest's sections, apart from the larger ones. The lock repeats some as they are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Amount, DebGlob, ImageName, Module, Port, Scalar, Timeout, Variable, Word};
+use super::values::{Amount, DebGlob, Module, Scalar, Timeout, Word};
 use crate::apt::Wanted;
 use crate::gpu::{Architecture, Precision, Release};
-use crate::image::{Location, Platform};
+use crate::image::Location;
 use crate::python::Link;
 use crate::sandbox::Resource;
 use crate::util::{AbsolutePath, WebUrl, is_default};
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct ImageSettings {
-    pub name: Option<ImageName>,
-    pub platform: Option<Platform>,
-    pub max_layers: Option<usize>,
-    pub compression: Option<Codec>,
-    pub workdir: Option<AbsolutePath>,
-    pub entrypoint: Option<Vec<String>>,
-    pub cmd: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub ports: BTreeSet<Port>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub env: BTreeMap<Variable, String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub labels: BTreeMap<String, String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Codec {
-    Gzip,
-    Zstd,
-}
-
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "BaseKeys", rename_all = "lowercase")]
 pub enum Base {
-    Image(Location),
+    Image(Location), Manifest(PathBuf), Scratch,
     Bootstrap { suite: Option<Word>, mirror: Option<WebUrl>, keyring: Option<Link> },
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct BaseKeys {
-    image: Option<Location>,
+    image: Option<Location>, manifest: Option<PathBuf>,
     #[serde(default)]
     bootstrap: bool,
     suite: Option<Word>,
@@ -62,18 +38,14 @@ impl TryFrom<BaseKeys> for Base {
 
     fn try_from(keys: BaseKeys) -> Result<Self> {
         Ok(match keys {
-            BaseKeys { image: Some(image), bootstrap: false, suite: None, mirror: None, keyring: None } => {
-                Self::Image(image)
-            }
-            BaseKeys { image: None, bootstrap: true, suite, mirror, keyring } => {
-                Self::Bootstrap { suite, mirror, keyring }
-            }
-            _ => bail!(
-                "[base] takes either `image`, or `bootstrap = true` with an optional `suite`, `mirror` and `keyring`"
-            ),
-        })
-    }
-}
+            BaseKeys { image, manifest, bootstrap: false, suite: None, mirror: None, keyring: None } if image.is_some() != manifest.is_some() => match image {
+  Some(Location::Name(name, _)) if name == "scratch" => Self::Scratch,
+  Some(image) => Self::Image(image),
+  None => Self::Manifest(manifest.unwrap_or_default()),
+},
+BaseKeys { image: None, manifest: None, bootstrap: true, suite, mirror, keyring } => { Self::Bootstrap { suite, mirror, keyring } }
+_ => bail!("[base] takes either `image`, `manifest`, or `bootstrap = true` with an optional `suite`, `mirror` and `keyring`"),
+}) } }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

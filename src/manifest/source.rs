@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::format::Format;
+use crate::image::Location;
 use crate::source::{Patch, Patterns, Pin, Remote, read_local};
 use crate::store::Digest;
 use crate::util::WebUrl;
@@ -24,8 +25,7 @@ struct Keys {
     strip: Option<usize>,
     path: Option<PathBuf>,
     exclude: Option<Patterns>,
-    patches: Vec<PathBuf>,
-}
+    patches: Vec<PathBuf>, image: Option<Location>, manifest: Option<PathBuf>, }
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Keys")]
@@ -36,11 +36,10 @@ impl TryFrom<Keys> for Source {
 
     fn try_from(keys: Keys) -> Result<Self> {
         let (is_git, is_url, is_path) = (keys.git.is_some(), keys.url.is_some(), keys.path.is_some());
-        ensure!(
-            u8::from(is_git) + u8::from(is_url) + u8::from(is_path) == 1,
-            "a source takes one of `git`, `url` and `path`"
-        );
-        ensure!(
+        let kinds = [is_git, is_url, is_path, keys.image.is_some(), keys.manifest.is_some()];
+ensure!(kinds.into_iter().filter(|is_set| *is_set).count() == 1, "a source takes one of `git`, `url`, `path`, `image` and `manifest`");
+ensure!(is_git || is_url || is_path || keys.patches.is_empty(), "an image takes no `patches`");
+ensure!(
             is_git || (keys.rev.is_none() && keys.lfs.is_none() && keys.submodules.is_none()),
             "`rev`, `lfs` and `submodules` go with `git`"
         );
@@ -54,7 +53,13 @@ impl TryFrom<Keys> for Source {
 }
 
 impl Source {
-    /// With its local files hashed. Paths stay relative to the manifest's `folder`.
+    pub(super) fn image(&self) -> Option<&Location> { self.0.image.as_ref() }
+
+pub(super) fn manifest(&self) -> Option<&PathBuf> { self.0.manifest.as_ref() }
+
+pub(super) fn is_stage(&self) -> bool { self.image().is_some() || self.manifest().is_some() }
+
+/// With its local files hashed. Paths stay relative to the manifest's `folder`.
     pub(super) fn read(&self, folder: &Path, format: Format) -> Result<Pin> {
         let keys = &self.0;
         let patch = |path: &PathBuf| {

@@ -21,6 +21,13 @@ checked_text!(Module, "a module's name, such as `torch.nn`", |text| {
 });
 checked_text!(Word, "one word", |text| !text.is_empty() && !text.contains(char::is_whitespace));
 
+checked_text!(Folder, "an absolute path without colons", |text| {
+    text.parse::<crate::util::AbsolutePath>().is_ok() || text.starts_with(super::base_values::START)
+});
+checked_text!(Signal, "a signal's name or number, such as \"SIGINT\"", |text| {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || "+-".contains(c))
+});
+
 impl ImageName {
     pub fn nearest(text: &str) -> Self {
         let text = text.to_ascii_lowercase();

@@ -17,13 +17,12 @@ use crate::python::index::Indexes;
 use crate::source::{Files, Sources};
 use crate::store::{Blob, Store};
 use crate::util::{Problem, files, parallel, progress::Task};
-use crate::{apt, conda, image, python};
+use crate::{apt, conda, image, python, record};
 
 const VERSION: u32 = 1;
 const TABLE: &str = "bundle.json";
 
-#[derive(Serialize, Deserialize)]
-struct Table {
+#[derive(Default, Serialize, Deserialize)] struct Table {
     version: u32,
     /// As an image embeds it.
     lock: String,
@@ -33,14 +32,20 @@ struct Table {
     blobs: Vec<Blob>,
 }
 
-/// Returns how many bytes of inputs it has. `folder` is the lock's.
-pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Result<u64> {
-    let (store, mut lock, mut blobs) = (machine.store, lock.clone(), Vec::new());
-    lock.pin_own_code(folder)?;
+/// Brings the inputs of `lock` and of its stages into the store, and lists them in `table`.
+fn gather(machine: &Machine, lock: &mut Lock, folder: &Path, table: &mut Table) -> Result<()> {
+    lock.stages_mut().try_for_each(|stage| gather(machine, stage, folder, table))?;
+    let (store, blobs) = (machine.store, &mut table.blobs);
+    for step in &mut lock.steps {
+        blobs.extend(record::fetch_all(machine, &step.responses)?);
+        for transfer in step.transfers() {
+            blobs.extend(assemble::keep_pack(store, transfer, folder)?);
+        }
+    }
     let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
     let (mut layers, mut tree) = (Vec::new(), Tree::default());
     if let Some(digest) = lock.base.digest {
-        let base = assemble::start(machine, &lock, folder, &sources)?;
+        let base = assemble::start(machine, lock, folder, &sources)?;
         (layers, tree) = (base.image.layers, base.tree);
         blobs.extend(image::blobs_of(&store.read(&digest)?)?.into_iter().chain(store.find(&digest)));
     }
@@ -67,11 +72,20 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
     }
     let sources: Vec<_> = sources.0.into_values().map(|(_, files)| files).collect();
     blobs.extend(sources.iter().chain(copies.iter().map(|(files, _)| files)).flat_map(|files| files.packs(store)));
-    let blobs: Vec<_> = BTreeMap::from_iter(blobs.into_iter().map(|blob| (blob.digest, blob))).into_values().collect();
-    let size = blobs.iter().map(|blob| blob.size).sum();
+    table.sources.extend(sources);
+    table.copies.extend(copies);
+    Ok(())
+}
 
-    parallel::map(machine.workers, &blobs, |blob| store.checked_path(&blob.digest))?;
-    let table = Table { version: VERSION, lock: lock.for_embedding().to_toml()?, sources, copies, blobs };
+/// Returns how many bytes of inputs it has. `folder` is the lock's.
+pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Result<u64> {
+    let (store, mut lock, mut table) = (machine.store, lock.clone(), Table { version: VERSION, ..Table::default() });
+    lock.pin_local_files(folder)?;
+    gather(machine, &mut lock, folder, &mut table)?;
+    table.lock = lock.for_embedding().to_toml()?;
+    table.blobs = BTreeMap::from_iter(table.blobs.iter().map(|blob| (blob.digest, *blob))).into_values().collect();
+    let size = table.blobs.iter().map(|blob| blob.size).sum();
+    parallel::map(machine.workers, &table.blobs, |blob| store.checked_path(&blob.digest))?;
     let (json, task) = (serde_json::to_vec(&table)?, Task::start(&format!("Writing {}", path.display()), Some(size)));
     files::write_atomically(path, |file| {
         let mut add = |name: &str, size: u64, content: &mut dyn io::Read| {

@@ -20,9 +20,18 @@ fn name_and_address(text: &str) -> (&str, &str) {
 }
 
 pub fn default_index(store: &Store) -> Result<WebUrl> {
+    stated_index(store).unwrap_or_else(|| parse_index(&uv::default_index(store)?))
+}
+
+/// The default one, as far as that can be told without running uv.
+pub fn stated_index(store: &Store) -> Option<Result<WebUrl>> {
     let stated = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"].into_iter().find_map(variable);
-    let address = stated.or_else(|| pip_setting(store, "index-url")).map_or_else(|| uv::default_index(store), Ok)?;
-    name_and_address(&address).1.parse().context("this machine's default Python index cannot be used")
+    let of_uv = || uv_indexes().into_iter().find(|index| index.default).map(|index| index.url);
+    stated.or_else(|| pip_setting(store, "index-url")).or_else(of_uv).map(|address| parse_index(&address))
+}
+
+fn parse_index(address: &str) -> Result<WebUrl> {
+    name_and_address(address).1.parse().context("this machine's default Python index cannot be used")
 }
 
 /// Those that pip or uv would search beside the default one.

@@ -102,7 +102,17 @@ pub fn export(store: &Store, folder: &Path, extras: &[ExtraName], groups: &[Extr
 
 /// The index in uv's configuration, or its built-in one.
 pub fn default_index(store: &Store) -> Result<String> {
+    index_of(store, child::tied(program(store)?))
+}
+
+/// Its built-in one.
+pub fn public_index(store: &Store) -> Result<String> {
     let mut command = child::tied(program(store)?);
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).arg("--no-config");
+    index_of(store, command)
+}
+
+fn index_of(store: &Store, mut command: std::process::Command) -> Result<String> {
     command.args(["pip", "compile", "-", "--emit-index-url", "--offline", "--no-header", "--no-cache"]);
     let output = command.current_dir(store.neutral_folder()).stdin(Stdio::null()).output().context("cannot run uv")?;
     let listing = String::from_utf8_lossy(&output.stdout);

@@ -1,7 +1,7 @@
 //! A step sees only a stand-in for each secret, which the proxy exchanges in what it sends on. So no secret can reach
 //! a layer or a log, and a replay needs none.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use anyhow::{Result, bail};
@@ -24,7 +24,7 @@ pub fn stand_in(name: &str) -> String {
 pub struct Secrets {
     /// By name. One that was not given is missed only if a request carries it.
     values: Mutex<BTreeMap<String, Option<String>>>,
-    sent: Mutex<BTreeSet<String>>,
+    
 }
 
 impl Secrets {
@@ -35,11 +35,7 @@ impl Secrets {
             url.map_or(value.trim().to_owned(), |login| login.secret().to_owned())
         };
         let values = given.into_iter().map(|(name, value)| (name, value.map(secret))).collect();
-        Self { values: Mutex::new(values), sent: Mutex::default() }
-    }
-
-    pub fn was_sent(&self, name: &str) -> bool {
-        held(&self.sent).contains(name)
+        Self { values: Mutex::new(values) }
     }
 
     pub fn reveal(&self, text: &str) -> Result<String> {
@@ -51,7 +47,7 @@ impl Secrets {
                     bail!(Problem::usage(format!("it needs the secret {name}")).hint(hint));
                 };
                 text = text.replace(&stand_in(name), value);
-                held(&self.sent).insert(name.clone());
+                
             }
         }
         Ok(text)

@@ -32,7 +32,7 @@ pub struct Tape<'a> {
     secrets: Option<Secrets>,
     asked: Mutex<BTreeMap<Asked, Arc<Mutex<Option<Response>>>>>,
     used_network: AtomicBool,
-    used_known: AtomicBool,
+    used_known: AtomicBool, has_refused: AtomicBool,
     /// The first thing that fails the step, however its program takes it.
     refusal: Mutex<Option<anyhow::Error>>,
 }
@@ -40,8 +40,8 @@ pub struct Tape<'a> {
 impl<'a> Tape<'a> {
     pub fn replaying(machine: &'a Machine<'a>, known: &'a [Response]) -> Self {
         let known = known.iter().map(|response| (&response.request, response)).collect();
-        let (secrets, asked, used_network, used_known, refusal) = Default::default();
-        Self { machine, known, secrets, asked, used_network, used_known, refusal }
+        let (secrets, asked, used_network, used_known, has_refused, refusal) = Default::default();
+        Self { machine, known, secrets, asked, used_network, used_known, has_refused, refusal }
     }
 
     pub fn recording(
@@ -63,12 +63,9 @@ impl<'a> Tape<'a> {
         self.used_network.load(Ordering::Relaxed)
     }
 
-    pub fn used_known(&self) -> bool {
-        self.used_known.load(Ordering::Relaxed)
-    }
-
-    pub fn sent(&self, secret: &str) -> bool {
-        self.secrets.as_ref().is_some_and(|secrets| secrets.was_sent(secret))
+    /// Whether a known response was used, and none was found to have changed on its server.
+    pub fn may_be_outdated(&self) -> bool {
+        self.used_known.load(Ordering::Relaxed) && !self.has_refused.load(Ordering::Relaxed)
     }
 
     pub fn take_refusal(&self) -> Option<anyhow::Error> {
@@ -90,7 +87,7 @@ impl<'a> Tape<'a> {
                     return Err(error);
                 }
                 Err(error) => {
-                    held(&self.refusal).get_or_insert(error);
+                    held(&self.refusal).get_or_insert(error); self.has_refused.store(true, Ordering::Relaxed);
                     // Not a 5xx, which the program would retry.
                     return write_head(client, 424, [].into_iter(), Some(0));
                 }

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -13,6 +13,7 @@ use anyhow::{Result, bail};
 use glob::Pattern;
 
 use super::Capture;
+use super::even_out::even_out;
 use super::root::{self, EMPTY, MERGED, UPPER};
 use crate::layer::{Entry, Kind, padding, whiteout};
 use crate::store::Digest;
@@ -28,11 +29,13 @@ pub const ENTRIES: &str = "entries";
 pub const NOTES: &str = "notes";
 
 pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()> {
-    let ignore =
-        capture.format.not_captured.concat().iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
+    let format = capture.format;
+    let ignore = if capture.is_like_docker { format.not_captured_of_dockerfiles.to_vec() } else { format.not_captured.concat() };
+    let ignore = ignore.into_iter().map(Pattern::new).collect::<Result<_, _>>()?;
+    let caches = capture.caches.iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
     let (before, guide) = if capture.everything { (EMPTY, MERGED) } else { (root::mount_before(layer_count)?, UPPER) };
     let mut trees =
-        Trees { before: Path::new(before), guide: Path::new(guide), ignore, capture, dropped: BTreeSet::new() };
+        Trees { before: Path::new(before), guide: Path::new(guide), ignore, caches, capture, dropped: BTreeSet::new() };
     let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(folder.join(ENTRIES))?);
     let mut first_names = HashMap::new();
     for (mut entry, inode) in trees.changes(Path::new(""), true)? {
@@ -42,9 +45,16 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
                 entry.kind = Kind::HardLink(first.clone());
             }
         }
+        let real = Path::new(MERGED).join(&entry.path);
+        let evened = (capture.evens_out && entry.size() > 0).then(|| even_out(&real)).transpose()?.flatten();
+        evened.iter().for_each(|bytes| entry.kind = Kind::File { size: bytes.len() as u64 });
         output.write_all(&entry.header())?;
         if entry.size() > 0 {
-            io::copy(&mut fs_err::File::open(Path::new(MERGED).join(&entry.path))?, &mut output)?;
+            refuse_forbidden(capture, &entry.path)?;
+            match evened {
+                Some(bytes) => output.write_all(&bytes)?,
+                None => drop(io::copy(&mut fs_err::File::open(real)?, &mut output)?),
+            }
             output.write_all(padding(entry.size()))?;
         }
     }
@@ -54,10 +64,26 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
     Ok(output.flush()?)
 }
 
+fn refuse_forbidden(capture: &Capture, path: &Path) -> Result<()> {
+    // A clone keeps the address that it came from, where a stand-in does no harm.
+    let longest = capture.forbidden.iter().map(|(text, _)| text.len()).max();
+    let Some(longest) = longest.filter(|_| !path.iter().any(|part| part == ".git")) else { return Ok(()) };
+    let (mut file, mut window) = (fs_err::File::open(Path::new(MERGED).join(path))?, Vec::new());
+    while file.by_ref().take(1 << 18).read_to_end(&mut window)? > 0 {
+        let is_held = |(text, _): &&(String, String)| memchr::memmem::find(&window, text.as_bytes()).is_some();
+        if let Some((_, what)) = capture.forbidden.iter().find(is_held) {
+            let problem = Problem::failed(format!("/{} holds {what}, which no image may", path.display()));
+            bail!(problem.hint("remove that file in the same step"));
+        }
+        window.drain(..window.len().saturating_sub(longest));
+    }
+    Ok(())
+}
+
 struct Trees<'a> {
     before: &'a Path,
     guide: &'a Path,
-    ignore: Vec<Pattern>,
+    ignore: Vec<Pattern>, caches: Vec<Pattern>,
     capture: &'a Capture,
     /// The patterns that have kept a file out.
     dropped: BTreeSet<String>,
@@ -82,6 +108,10 @@ impl Trees<'_> {
             earlier.difference(&now).map(|gone| (Entry::whiteout(&folder.join(gone)), None)).collect();
         for name in touched.intersection(&now) {
             let path = folder.join(name);
+            if let Some(glob) = self.caches.iter().find(|glob| glob.matches(&path.to_string_lossy())) {
+                self.dropped.insert(glob.to_string());
+                continue;
+            }
             let Some(new) = describe(merged, &path)? else { continue };
             if whiteout(&path).is_some() && self.capture.format.refuses_ambiguity {
                 let problem = Problem::failed(format!("/{} would mean a deletion in a layer", path.display()));

@@ -1,5 +1,6 @@
 //! Takes out of a few kinds of file the times and inode numbers by which two runs of a step would differ.
 
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -7,17 +8,31 @@ use sha1::{Digest, Sha1};
 
 use crate::format::EPOCH;
 
-/// The size stays the same.
-pub fn even_out(path: &Path, bytes: &mut [u8]) {
-    if path.extension().is_some_and(|end| end == "pyc") {
-        bytecode(path, bytes);
-    } else if path.ends_with("index") && path.iter().any(|part| part == ".git") {
-        git_index(bytes);
-    } else if path.ends_with("conda-meta/history") {
-        for line in bytes.split_mut(|byte| *byte == b'\n').filter(|line| line.starts_with(b"==> ") && line.len() == 27) {
-            line[4..23].copy_from_slice(b"2000-01-01 00:00:00");
-        }
+/// The new content of the file at `path`, if it is of such a kind.
+pub fn even_out(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let change: fn(&Path, &mut Vec<u8>) -> Option<()> = match path.file_name().and_then(|name| name.to_str()) {
+        Some(name) if name.ends_with(".pyc") => |path, bytes| bytecode(path, bytes),
+        Some("index") if path.iter().any(|part| part == ".git") => |_, bytes| git_index(bytes),
+        Some("history") if path.ends_with("conda-meta/history") => |_, bytes| conda_history(bytes),
+        Some("RECORD") => |_, bytes| without_uv_cache(bytes),
+        _ => return Ok(None),
+    };
+    let bytes = (path.metadata()?.len() < 1 << 28).then(|| std::fs::read(path)).transpose()?;
+    Ok(bytes.and_then(|mut bytes| change(path, &mut bytes).map(|()| bytes)))
+}
+
+fn conda_history(bytes: &mut [u8]) -> Option<()> {
+    for line in bytes.split_mut(|byte| *byte == b'\n').filter(|line| line.starts_with(b"==> ") && line.len() == 27) {
+        line[4..23].copy_from_slice(b"2000-01-01 00:00:00");
     }
+    Some(())
+}
+
+/// That file has the time at which a local project last changed, and is left out with the caches.
+fn without_uv_cache(bytes: &mut Vec<u8>) -> Option<()> {
+    let lines = str::from_utf8(bytes).ok()?.split_inclusive('\n');
+    *bytes = lines.filter(|line| !line.contains(".dist-info/uv_cache.json,")).collect::<String>().into();
+    Some(())
 }
 
 /// Bytecode that is valid now gets the time that its source will have in the layer.

@@ -12,7 +12,7 @@ use rustix::thread::UnshareFlags;
 use super::ids::{self, IdMap};
 use super::system::{exit_code, unshare};
 use super::terminal::Terminal;
-use super::{Identity, Job, root, signals};
+use super::{Identity, Job, port, root, signals};
 use crate::image::DEFAULT_PATH;
 
 pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
@@ -22,6 +22,7 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
     if !job.network {
         unshare(UnshareFlags::NEWNET)?;
         raise_loopback().context("cannot set up the loopback device")?;
+job.port.as_deref().into_iter().try_for_each(port::hand_out).context("cannot open the proxy's port")?;
     }
     if !job.like_a_container {
         // Addresses reach output through hashes, such as that of None before Python 3.12.
@@ -108,7 +109,7 @@ enum Switch {
 impl Switch {
     fn to(job: &Job, ids: &IdMap) -> Self {
         let Some(mut user) = job.user.clone().filter(|user| (user.uid, user.gid) != (0, 0)) else { return Self::Stay };
-        if ids.has(user.uid, user.gid) && (ids.is_root || job.mounts.is_empty()) {
+        if ids.has(user.uid, user.gid) && (ids.is_root || job.mounts.is_empty() || !job.like_a_container) {
             user.groups.retain(|group| ids.has(0, *group));
             return Self::Real(user);
         }

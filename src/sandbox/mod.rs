@@ -4,10 +4,12 @@
 //! that it has no threads when it enters the namespaces.
 
 mod capture;
+mod even_out;
 mod helper;
 mod ids;
 mod init;
 mod job;
+mod port;
 mod root;
 mod signals;
 mod system;
@@ -29,6 +31,8 @@ use crate::image::Platform;
 use crate::layer::{Layer, LayerWriter};
 use crate::store::{Digest, Store, folders};
 use crate::util::{Problem, child, held, parallel, progress::Task, text};
+pub use capture::is_portable_xattr;
+pub use port::{PROXY_PORT, Port};
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
@@ -86,6 +90,9 @@ impl<'a> Sandbox<'a> {
     pub fn require_many_ids(&self, work: &str) -> Result<()> {
         self.ids.require_many(work)
     }
+
+    /// Whether files can belong to this user.
+    pub fn has_ids(&self, user: &Identity) -> bool { self.ids.has(user.uid, user.gid) }
 
     /// Where `layer` is unpacked, once something has run in it. Owners differ with the map.
     pub fn folder_of(&self, layer: &Layer) -> PathBuf {

@@ -32,7 +32,7 @@ fn socket_in(folder: &File) -> String {
 
 impl Port {
     pub fn new(store: &Store) -> Result<Self> {
-        let folder = store.private_folder()?;
+        let folder = store.temporary_folder()?;
         Ok(Self { socket: UnixDatagram::bind(socket_in(&File::open(&folder)?))?, folder })
     }
 

@@ -67,7 +67,7 @@ fn read_without(root: &Path, mut is_left_out: impl FnMut(&str, &Path, bool) -> R
     Ok(files)
 }
 
-fn is_lock(path: &Path) -> bool {
+pub fn is_lock(path: &Path) -> bool {
     let mut start = [0; 32];
     path.extension().is_some_and(|extension| extension == "lock")
         && path.is_file()

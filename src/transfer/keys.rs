@@ -36,7 +36,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let origins = [self.context.is_some(), self.source.is_some(), self.text.is_some()];
         let count = origins.into_iter().filter(|is_set| *is_set).count();
         ensure!(count <= 1, "it takes only one of `context`, `source` and `text`");

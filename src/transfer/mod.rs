@@ -16,3 +16,4 @@ pub use dockerignore::Dockerignore;
 pub use keys::Transfer;
 pub use origins::{pack_context, pack_files, pack_image, pack_text};
 pub use place::Destination;
+pub use select::first_match;

@@ -20,10 +20,11 @@ use crate::util::{Problem, text};
 struct Local(PathBuf);
 
 impl Origin for Local {
-    /// mlimg's locks are not seen, as they would hold their own hash.
+    /// mlimg's locks and its store are not seen, as they would hold their own hash.
     fn entry(&self, path: &Path) -> Result<Option<Entry>> {
         let real = self.0.join(path);
-        let Some(status) = real.symlink_metadata().ok().filter(|_| !is_lock(&real)) else { return Ok(None) };
+        let is_own = is_lock(&real) || ["CACHEDIR.TAG", "blobs", "memo"].iter().all(|name| real.join(name).exists());
+let Some(status) = real.symlink_metadata().ok().filter(|_| !is_own) else { return Ok(None) };
         let kind = match status.file_type() {
             kind if kind.is_dir() => Kind::Folder,
             kind if kind.is_file() => Kind::File { size: status.len() },
@@ -63,6 +64,15 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) 
         }
     }
     Ok(pack.1.finish())
+}
+
+impl Transfer {
+    /// Checks what the manifest says, and hashes the local files.
+    pub fn complete(&mut self, folder: &Path) -> Result<()> {
+        self.check()?;
+        self.pack = self.context.is_some().then(|| pack_context(self, folder, &mut io::sink())).transpose()?;
+        Ok(())
+    }
 }
 
 struct Hashed<'a>(&'a mut dyn Write, Hasher);

@@ -14,6 +14,11 @@ use crate::util::{Problem, files};
 pub const FOLDER: &str = "folder";
 pub const FILE: &str = "file";
 
+/// Where a pack of `path` alone has it: if it is a folder, and if it is a file.
+pub fn first_match(path: &str) -> [String; 2] {
+    [format!("{:08}/{FOLDER}", 0), format!("{:08}/{FILE}/{}", 0, path.rsplit('/').next().unwrap_or_default())]
+}
+
 /// Paths are relative, and lead through no link.
 pub trait Origin {
     fn entry(&self, path: &Path) -> Result<Option<Entry>>;

@@ -20,6 +20,19 @@ pub struct Login {
     pub password: String,
 }
 
+impl Login {
+    /// The one that `text` has, if that is a URL.
+    pub fn in_url(text: &str) -> Option<Self> {
+        let url = Url::parse(text).ok().filter(|url| !url.username().is_empty() || url.password().is_some())?;
+        Some(Self { user: decode(url.username()), password: decode(url.password().unwrap_or_default()) })
+    }
+
+    /// A token may stand where the user's name does.
+    pub fn secret(&self) -> &str {
+        if self.password.is_empty() { &self.user } else { &self.password }
+    }
+}
+
 /// The logins that were taken out of URLs, kept for this process's requests.
 static LOGINS: Mutex<Vec<(Url, Login)>> = Mutex::new(Vec::new());
 

@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use oci_spec::distribution::Reference;
 use serde::Serialize;
 
+use super::dockerfiles::Given;
 use super::{locks, verify};
 use crate::accounts::Replacement;
 use crate::build::{build, under_other_conditions};
@@ -23,7 +24,7 @@ use crate::verify::{Report, Subject};
 
 pub struct Request<'a> {
     pub file: &'a Option<PathBuf>,
-    pub bundle: &'a Option<PathBuf>,
+    pub given: &'a Given, pub bundle: &'a Option<PathBuf>,
     pub locked: bool,
     pub user: &'a Option<Replacement>,
     pub check: bool,
@@ -60,7 +61,7 @@ impl Request<'_> {
             match (self.file, self.bundle.as_ref().map(|path| bundle::import(store, path)).transpose()?) {
                 (None, Some(lock)) => (lock, PathBuf::new()),
                 (file, bundled) => {
-                    locks::find(machine, &file.clone().unwrap_or_default(), self.locked || bundled.is_some())?
+                    locks::find(machine, &file.clone().unwrap_or_default(), self.locked || bundled.is_some(), Some(self.given))?
                 }
             };
         let (name, (digest, early)) = (lock.name(), self.build_and_deliver(machine, &lock, &folder)?);

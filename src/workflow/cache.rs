@@ -7,7 +7,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use crate::image::{blobs_of, names::NAMING};
+use crate::lockfile::Lock;
 use crate::machine::Machine;
+use crate::record::Response;
 use crate::store::{Digest, PARTS, Store, folders};
 use crate::util::parallel;
 
@@ -52,10 +54,12 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let manifests = named(&NAMING);
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
-    let blobs = [of_images, manifests, named(&["step", "backend"])].concat();
+    let locks = store.recall_all::<PathBuf>("needed").into_iter().flat_map(|path| Lock::read(&path));
+let responses = locks.flat_map(|lock| Vec::from_iter(lock.responses().filter_map(Response::blob))).collect();
+let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
     blobs
         .iter()
         .map(|blob| blob.digest.hex())
-        .chain(NAMING.into_iter().chain(["image", "verdict", "seen", "step", "backend"]).map(str::to_owned))
+        .chain(NAMING.into_iter().chain(["image", "verdict", "seen", "step", "backend", "needed"]).map(str::to_owned))
         .collect()
 }

@@ -22,7 +22,7 @@ pub fn reference(text: &str) -> Result<Reference> {
 }
 
 pub fn is_lock_or_manifest(named: &str) -> bool {
-    place::is_lock(Path::new(named)) || named.ends_with(".toml")
+    place::is_lock(Path::new(named)) || named.ends_with(".toml") || (place::is_dockerfile(named.as_ref()) && Path::new(named).is_file())
 }
 
 /// What Docker would call the image, if that can be told from how it was named.
@@ -34,7 +34,7 @@ pub fn name_in_engines(named: &str) -> Option<&str> {
 pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
     let location = match named {
         Some(file) if is_lock_or_manifest(file) => {
-            let (lock, folder) = locks::find(machine, Path::new(file), true)?;
+            let (lock, folder) = locks::find(machine, Path::new(file), true, None)?;
             Location::Digest(crate::build::build(machine, &lock, &folder, None)?)
         }
         Some(text) if let Some(problem) = taken_for_a_file(machine, text) => bail!(problem),

@@ -3,6 +3,7 @@
 
 pub mod build;
 pub mod cache;
+pub mod dockerfiles;
 pub mod doctor;
 pub mod images;
 pub mod list;

@@ -1,4 +1,9 @@
-//! Tells the build arguments that must not be written into a manifest.
+//! Tells the build arguments that must not be written into a manifest or a lock.
+
+use url::Url;
+
+use crate::record::{STAND_IN_START, stand_in};
+use crate::util::{Login, text};
 
 const LAST_WORDS: [&str; 5] = ["TOKEN", "PASSWORD", "PASSWD", "SECRET", "APIKEY"];
 const WORDS: [&str; 9] = ["TOKEN", "PASSWORD", "SECRET", "KEY", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS"];
@@ -15,17 +20,15 @@ fn looks_secret(name: &str, value: &str, is_given: bool) -> bool {
         || (value.len() >= 16 && STARTS.iter().any(|start| value.starts_with(start)))
 }
 
-/// What stands in for the argument: a variable for a token, and a URL without its login.
-pub fn masked(name: &str, value: &str, is_given: bool) -> String {
-    if looks_secret(name, value, is_given) {
-        format!("${{{name}}}")
-    } else {
-        crate::util::text::redact(value).replace("***@", "")
+/// The argument's value with a stand-in for a token, or for the password in a URL. `None` if it is no secret.
+pub fn masked(name: &str, value: &str, is_given: bool) -> Option<String> {
+    if value.contains(STAND_IN_START) {
+        return None;
     }
-}
-
-/// Whether `word` has no variable but in a URL's login, which a manifest takes from the environment.
-pub fn has_variables_only_in_a_login(word: &str) -> bool {
-    let login = word.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
-    word.matches("${").count() == login.map_or(0, |(login, _)| login.matches("${").count())
+    let Some((mut url, login)) = Url::parse(value).ok().filter(|url| url.scheme() != "ssh").zip(Login::in_url(value)) else {
+        let has_login = value.contains("http") && text::redact(value) != value;
+        return (has_login || looks_secret(name, value, is_given)).then(|| stand_in(name));
+    };
+    if login.password.is_empty() { url.set_username(&stand_in(name)) } else { url.set_password(Some(&stand_in(name))) }.ok()?;
+    Some(url.into())
 }

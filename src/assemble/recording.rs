@@ -1,0 +1,61 @@
+//! For `lock`: runs a step with the network, and then again without, to see that it repeats.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::assembly::{Assembly, StepResult};
+use super::{step, step_job};
+use crate::layer::list;
+use crate::lockfile::{Lock, Step};
+use crate::record::{Response, Tape};
+use crate::store::Store;
+use crate::util::text;
+
+/// Returns the step's responses. Those that it has already are used where it asks the same.
+pub fn record(assembly: &Assembly, lock: &Lock, step: &Step, secrets: &BTreeMap<String, Option<String>>) -> Result<Vec<Response>> {
+    let (machine, inputs) = (assembly.machine, step::inputs_of(assembly, lock, step)?);
+    if step::result(assembly, lock, step, |_| anyhow::bail!("it has not run with these responses")).is_ok() {
+        return Ok(step.responses.clone());
+    }
+    step::make_ready(assembly, lock, step)?;
+    let mut tape = Tape::recording(machine, &step.responses, secrets.clone());
+    let mut first = step_job::run(assembly, lock, step, &inputs, &tape);
+    // An index from before may not list what the step now wants.
+    if first.is_err() && tape.may_be_outdated() {
+        tracing::warn!("the step {} fails with its earlier responses, so it is recorded anew", step.name);
+        tape = Tape::recording(machine, &[], secrets.clone());
+        first = step_job::run(assembly, lock, step, &inputs, &tape);
+    }
+    let (first, recorded) = (first?, Step { responses: tape.responses(), ..step.clone() });
+    if !tape.used_network() {
+        return step::result(assembly, lock, &recorded, |_| Ok(first)).map(|_| recorded.responses);
+    }
+    let second = step::result(assembly, lock, &recorded, |key| {
+        tracing::info!("Recorded {} responses, and now replays them", recorded.responses.len());
+        step::replay(assembly, lock, &recorded, key).context("the recording does not replay")
+    })?;
+    let differing = differences(machine.store, &first, &second)?;
+    if !differing.is_empty() {
+        tracing::warn!(
+            "two runs of the step {} differ, so another machine will build another digest. Have it fix or delete: {}",
+            step.name,
+            text::some_of(&differing, 20)
+        );
+    }
+    Ok(recorded.responses)
+}
+
+fn differences(store: &Store, first: &StepResult, second: &StepResult) -> Result<Vec<String>> {
+    let files = |result: &StepResult| {
+        let mut all = BTreeMap::from([("its outputs".to_owned(), result.outputs.digest().to_string())]);
+        all.extend(result.wheels.iter().map(|pin| (pin.file.clone(), pin.sha256.to_string())));
+        for listed in result.layer.map(|layer| list(store, &layer)).transpose()?.unwrap_or_default() {
+            all.insert(format!("/{}", listed.path), format!("{listed:?}"));
+        }
+        anyhow::Ok(all)
+    };
+    let (first, second) = (files(first)?, files(second)?);
+    let only_second = second.keys().filter(|path| !first.contains_key(*path));
+    Ok(first.keys().filter(|path| first.get(*path) != second.get(*path)).chain(only_second).cloned().collect())
+}

@@ -1,0 +1,68 @@
+//! `COPY` and `ADD`.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::stage::Stage;
+use super::syntax::Instruction;
+use crate::transfer::Transfer;
+use crate::util::WebUrl;
+
+impl Stage {
+    /// `origin` has the context, or what `--from` names.
+    pub fn copy(&mut self, at: &Instruction, origin: Transfer) -> Result<()> {
+        let (is_add, shared) = (at.keyword == "ADD", ["chown", "chmod", "link", "exclude"]);
+        at.allow_flags(&[&shared[..], if is_add { &["checksum", "unpack", "keep-git-dir"] } else { &["from", "parents"] }].concat())?;
+        let switch = |name| at.flag(name).map(|value| value.to_lowercase().parse::<bool>()).transpose().with_context(|| format!("--{name}"));
+        ensure!(switch("keep-git-dir")? != Some(true), "mlimg cannot keep `--keep-git-dir`; use `git clone` in a RUN");
+        let mut words = at.json().unwrap_or_else(|| at.words());
+        let to = words.pop().filter(|_| !words.is_empty()).with_context(|| format!("{} takes a source and a destination", at.keyword))?;
+        let common = Transfer {
+            to: self.absolute(&self.expand(at, &to)?),
+            owner: at.flag("chown").map(|owner| self.expand(at, owner)).transpose()?.filter(|owner| !owner.is_empty()),
+            mode: at.flag("chmod").map(|mode| self.exact(at, mode)?.parse()).transpose()?,
+            exclude: at.all("exclude").map(|glob| self.exact(at, glob)).collect::<Result<_>>()?,
+            parents: switch("parents")?.unwrap_or(false),
+            ..Transfer::default()
+        };
+        let Transfer { context, ignore, source, .. } = origin;
+        let unpack = switch("unpack")?;
+        let mut files = Transfer { context, ignore, source, unpack: unpack.unwrap_or(is_add), ..common.clone() };
+        let (mut others, mut documents) = (Vec::new(), at.documents.iter().peekable());
+        for word in &words {
+            if let Some(document) = documents.next_if(|document| document.opener == *word) {
+                let text = if document.expands() { self.expand_document(&document.text())? } else { document.text() };
+                others.push(Transfer { text: Some(text), from: vec![document.name.clone()], ..common.clone() });
+                continue;
+            }
+            let path = if files.source.is_some() { self.expand(at, word)? } else { self.exact(at, word)? };
+            if !path.contains("://") && !path.starts_with("git@") {
+                files.from.push(path);
+            } else if is_add {
+                others.push(self.download(at, &path, Transfer { unpack: unpack.unwrap_or(false), ..common.clone() })?);
+            } else {
+                bail!("COPY takes no URL; use ADD");
+            }
+        }
+        ensure!(at.flag("checksum").is_none() || (files.from.is_empty() && others.len() == 1), "--checksum goes with one URL");
+        Some(files).filter(|files| !files.from.is_empty()).into_iter().chain(others).try_for_each(|copy| self.add_copy(at, copy))
+    }
+
+    fn download(&mut self, at: &Instruction, address: &str, mut copy: Transfer) -> Result<Transfer> {
+        let checksum = at.flag("checksum").map(|hash| self.exact(at, hash)).transpose()?;
+        let (url, fragment) = address.split_once('#').unwrap_or((address, ""));
+        // Over HTTP, only `.git` at the end tells a repository from a file.
+        if !url.starts_with("http") || url.ends_with(".git") {
+            let (rev, folder) = fragment.split_once(':').unwrap_or((fragment, ""));
+            let rev = checksum.as_deref().or(Some(rev)).filter(|rev| !rev.is_empty()).map(|rev| ("rev", rev.into()));
+            let remote = url.parse::<crate::source::Remote>()?.to_string();
+            copy.source = Some(self.add_source("repository", [("git", remote.into())].into_iter().chain(rev))?);
+            copy.from.extend((!folder.is_empty()).then(|| folder.to_owned()));
+        } else {
+            let keys = [("url", WebUrl::foreign(url)?.to_string().into()), ("unpack", false.into())];
+            copy.source = Some(self.add_source("download", keys.into_iter().chain(checksum.map(|hash| ("sha256", hash.into()))))?);
+            copy.from = vec!["*".into()];
+            copy.mode = copy.mode.or(if copy.unpack { None } else { Some("600".parse()?) });
+        }
+        Ok(copy)
+    }
+}

@@ -1,0 +1,100 @@
+//! `RUN`, with its mounts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::stage::Stage;
+use super::syntax::Instruction;
+use crate::manifest::{Network, Step};
+use crate::record::stand_in;
+use crate::transfer::Transfer;
+
+/// The options of one `--mount`, each by the first of its names.
+pub type Mount = BTreeMap<&'static str, String>;
+
+const OPTIONS: &str = "type from source|src target|dst|destination id env required uid gid mode sharing size rw|readwrite ro|readonly";
+
+impl Stage {
+    pub fn mounts_of(&self, at: &Instruction) -> Result<Vec<Mount>> {
+        let option = |text: &str| {
+            let (name, value) = text.split_once('=').unwrap_or((text, "true"));
+            let names = OPTIONS.split(' ').find(|names| names.split('|').any(|known| known.eq_ignore_ascii_case(name)));
+            let name = names.and_then(|names| names.split('|').next()).with_context(|| format!("a mount has no `{name}`"))?;
+            // The ID of a cache means nothing here, and may have any variable.
+            Ok((name, if ["target", "id"].contains(&name) { self.expand(at, value)? } else { self.exact(at, value)? }))
+        };
+        at.all("mount").map(|flag| flag.replace(['"', '\''], "").split(',').map(option).collect()).collect()
+    }
+
+    /// Each mount comes with the context, or with what its `from` names. `secrets` has the names of the build arguments
+    /// that are secret, and `given` the IDs of those for mounts.
+    pub fn run(&mut self, at: &Instruction, mounts: Vec<(Mount, Transfer)>, secrets: &BTreeSet<String>, given: &BTreeSet<String>) -> Result<()> {
+        at.allow_flags(&["mount", "network", "security"])?;
+        ensure!(at.flag("security").is_none_or(|mode| mode == "sandbox"), "mlimg cannot keep `--security=insecure`");
+        let mut step = self.next_step(at)?;
+        step.network = match at.flag("network").unwrap_or("default") {
+            "default" | "host" => Some(Network::Record),
+            "none" => None,
+            other => bail!("there is no network `{other}`"),
+        };
+        (step.user, step.workdir) = (self.image.user.clone(), self.image.workdir.as_ref().map(ToString::to_string));
+        for (name, value) in &self.arguments {
+            step.env.extend(name.parse().ok().zip(value.clone()));
+        }
+        step.env.extend(self.image.env.clone());
+        for (mount, origin) in mounts {
+            self.mount(&mut step, &mount, origin, given)?;
+        }
+        let texts = || step.env.values().chain(step.mounts.iter().flat_map(|mount| &mount.text));
+        let used = secrets.iter().chain(given).filter(|name| step.is_recorded() && texts().any(|text| text.contains(&stand_in(name))));
+        step.secrets = used.map(|name| name.parse()).collect::<Result<_>>()?;
+        step.command = at.json();
+        if step.command.is_none() {
+            step.shell = self.image.shell.clone();
+            step.run = Some(match &at.documents[..] {
+                [only] if only.opener == at.rest && only.text().starts_with("#!") => {
+                    let to = "/run/mlimg-script".to_owned();
+                    step.mounts.push(Transfer { to: to.clone(), text: Some(only.text()), mode: Some("755".parse()?), ..Transfer::default() });
+                    to
+                }
+                [only] if only.opener == at.rest => only.text(),
+                _ => at.whole(),
+            });
+        }
+        self.steps.push((at.line, step));
+        Ok(())
+    }
+
+    fn mount(&self, step: &mut Step, mount: &Mount, origin: Transfer, given: &BTreeSet<String>) -> Result<()> {
+        let get = |name| mount.get(name).map(String::as_str);
+        let to = || get("target").map(|target| self.absolute(target)).context("a mount needs a `target`");
+        let owned = |mode: &str, transfer: Transfer| {
+            let owner = Some(format!("{}:{}", get("uid").unwrap_or("0"), get("gid").unwrap_or("0")));
+            anyhow::Ok(Transfer { owner, mode: Some(get("mode").unwrap_or(mode).parse()?), ..transfer })
+        };
+        let files = || anyhow::Ok(Transfer { to: to()?, from: get("source").map(str::to_owned).into_iter().collect(), ..origin });
+        match get("type").unwrap_or("bind") {
+            "bind" => step.mounts.push(files()?),
+            "cache" if get("from").is_some() => step.mounts.push(files()?),
+            "cache" => step.mounts.push(owned("755", Transfer { to: to()?, ..Transfer::default() })?),
+            "tmpfs" => step.mounts.push(owned("1777", Transfer { to: to()?, ..Transfer::default() })?),
+            "secret" => {
+                let id = get("id").or(get("source")).or(get("target").and_then(|target| target.rsplit('/').next()));
+                let id = id.context("a secret needs an `id`")?;
+                if !given.contains(id) {
+                    ensure!(get("required").is_none_or(|required| required == "false"), "it needs `--secret id={id}`");
+                    return Ok(());
+                }
+                ensure!(step.is_recorded(), "a step sees only a stand-in for a secret, which is of no use without a network");
+                step.env.extend(get("env").map(str::parse).transpose()?.map(|name| (name, stand_in(id))));
+                if get("target").is_some() || get("env").is_none() {
+                    let to = to().unwrap_or(format!("/run/secrets/{id}"));
+                    step.mounts.push(owned("400", Transfer { to, text: Some(stand_in(id)), ..Transfer::default() })?);
+                }
+            }
+            other => bail!("mlimg cannot keep a mount of type `{other}`; only HTTP and HTTPS are recorded"),
+        }
+        Ok(())
+    }
+}
