@@ -30,8 +30,8 @@ pub struct Format {
     /// Globs for the files of dpkg and of steps that stay out of a layer, though their folders do not.
     /// A `*` takes in slashes too.
     pub not_captured: &'static [&'static [&'static str]],
-/// The same for steps under Docker's rules.
-pub not_captured_of_dockerfiles: &'static [&'static str],
+    /// The same for steps under Docker's rules.
+    pub not_captured_of_dockerfiles: &'static [&'static str],
     /// Whether `exclude` and `lfs` follow all of .gitignore's rules. Format 1 has no `!`, and takes `a/` for `a`.
     pub has_gitignore_patterns: bool,
     /// Whether a file named as a layer's deletions are, or a broken `.gitmodules`, is an error.
@@ -55,7 +55,7 @@ impl Format {
         zstd_level: 3,
         not_captured: &[NEVER_CAPTURED, &["root/.cache/*"]],
         not_captured_of_dockerfiles: &[],
-has_gitignore_patterns: false,
+        has_gitignore_patterns: false,
         refuses_ambiguity: false,
         skips_optional_submodules: false,
         checks_built_wheels: false,
@@ -69,7 +69,7 @@ has_gitignore_patterns: false,
         number: 2,
         not_captured: &[NEVER_CAPTURED, PACKAGE_CACHES, MADE_PER_MACHINE],
         not_captured_of_dockerfiles: TRACES,
-has_gitignore_patterns: true,
+        has_gitignore_patterns: true,
         refuses_ambiguity: true,
         skips_optional_submodules: true,
         checks_built_wheels: true,

@@ -137,7 +137,7 @@ fn requirements_addresses_and_patterns() {
         drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
         text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
         crate::transfer::Dockerignore::parse(text.lines()).map(|rules| rules.leaves_out(Path::new("a/b"))).ok();
-let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
+        let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
         for format in [Format::FIRST, Format::NEWEST] {
             patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();
         }
@@ -175,22 +175,39 @@ fn manifests_and_locks() {
 }
 
 #[test]
+fn requests_to_the_proxy() {
+    let valid: [&[u8]; 2] = [
+        b"POST http://h.test/a HTTP/1.1\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n2\r\nab\r\n0\r\n\r\n",
+        b"GET /a HTTP/1.0\r\nRange: bytes=1-2\r\nContent-Encoding: gzip\r\nContent-Length: 1\r\n\r\na",
+    ];
+    mutations(&valid, |bytes| {
+        let request = crate::record::Request::read(&mut std::io::BufReader::new(std::io::Cursor::new(bytes.to_vec())));
+        request
+            .into_iter()
+            .flatten()
+            .flat_map(|request| request.range(9))
+            .for_each(|(first, length)| assert!(length == 0 || first + length <= 9));
+    });
+}
+
+#[test]
 fn requirements_files_and_dockerfiles() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("input");
     let import = |bytes: &[u8]| {
         std::fs::write(&file, bytes).unwrap();
         if let Ok(draft) = import::draft(Some(&file), folder.path(), None) {
-draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
-}
-let flags = crate::manifest::DockerFlags { context: folder.path().into(), ..Default::default() };
-for stage in import::dockerfile::read(&file, &file, &flags).into_iter().flat_map(|read| read.all.into_values()) {
-stage.text.parse::<toml::Table>().unwrap();
-let base = image::Image::empty(image::Platform::HOST);
-drop(crate::manifest::base_values::fill(&stage.text, &base));
-}
-};
-let hash = "0".repeat(64);
+            draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
+        }
+        let flags = crate::manifest::DockerFlags { context: folder.path().into(), ..Default::default() };
+        for stage in import::dockerfile::read(&file, &file, &flags).into_iter().flat_map(|read| read.all.into_values())
+        {
+            stage.text.parse::<toml::Table>().unwrap();
+            let base = image::Image::empty(image::Platform::HOST);
+            drop(crate::manifest::base_values::fill(&stage.text, &base));
+        }
+    };
+    let hash = "0".repeat(64);
     let requirements =
         format!("-i https://h.test/${{A}}\n--no-binary :all:\na==1 \\\n --hash=sha256:{hash} # b\n-f 'c d'\n");
     let dockerfile = r#"ARG A=1

@@ -31,8 +31,8 @@ pub struct Machine<'a> {
     pub is_lazy: bool,
     /// Are told of each of the image's layers when that is finished.
     pub listeners: Vec<Sender<Blob>>,
-/// Whether the layers that are being made are a stage's, and not the image's.
-is_in_stage: AtomicBool,
+    /// Whether the layers that are being made are a stage's, and not the image's.
+    is_in_stage: AtomicBool,
 }
 
 impl<'a> Machine<'a> {
@@ -47,7 +47,8 @@ impl<'a> Machine<'a> {
             reuses_results: true,
             debug_shell: false,
             is_lazy: false,
-            listeners: Vec::new(), is_in_stage: false.into(),
+            listeners: Vec::new(),
+            is_in_stage: false.into(),
         }
     }
 

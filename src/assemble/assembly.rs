@@ -25,8 +25,8 @@ pub struct Assembly<'a> {
     /// The lock's.
     pub folder: &'a Path,
     pub sources: &'a Sources,
-/// The sources that are images, each with its layers once something has needed them.
-pub stages: BTreeMap<Name, (Lock, OnceLock<Vec<Layer>>)>,
+    /// The sources that are images, each with its layers once something has needed them.
+    pub stages: BTreeMap<Name, (Lock, OnceLock<Vec<Layer>>)>,
     pub image: Image,
     pub tree: Tree,
     /// How many layers there are up to and including that of `[apt]`.

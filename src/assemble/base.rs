@@ -29,8 +29,10 @@ pub fn start<'a>(machine: &'a Machine, lock: &Lock, folder: &'a Path, sources: &
             image
         }
         _ if lock.base.scratch => Image::empty(platform),
-_ if let Some(stage) = &lock.base.stage => super::stage(machine, stage, folder, true).context("cannot build the base")?,
-(_, Some(digest), Some(Location::File(form))) => {
+        _ if let Some(stage) = &lock.base.stage => {
+            super::stage(machine, stage, folder, true).context("cannot build the base")?
+        }
+        (_, Some(digest), Some(Location::File(form))) => {
             machine.fetch(&Location::File(form.at(folder.join(form.path()))), digest)?
         }
         (_, Some(digest), named) => machine.fetch(named.as_ref().unwrap_or(&Location::Digest(*digest)), digest)?,
@@ -44,5 +46,5 @@ _ if let Some(stage) = &lock.base.stage => super::stage(machine, stage, folder, 
     image.layers.iter().for_each(|layer| machine.announce(layer));
     let state = State { content: image.layers.iter().map(|layer| layer.blob.digest).collect(), ..State::default() };
     let stages = lock.stages.iter().map(|(name, stage)| (name.clone(), (stage.clone(), Default::default()))).collect();
-Ok(Assembly { machine, format, platform, folder, sources, stages, apt_top: image.layers.len(), image, tree, state })
+    Ok(Assembly { machine, format, platform, folder, sources, stages, apt_top: image.layers.len(), image, tree, state })
 }

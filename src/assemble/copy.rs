@@ -27,8 +27,10 @@ impl<'a> CopiedFiles<'a> {
         let (store, sources, folder) = (assembly.machine.store, assembly.sources, assembly.folder);
         let mut name = copy.file_name();
         let mut gather = || match (&copy.from, &copy.link) {
-            (Some(Place::Source(source, path)), _) if let Some(layers) = stage_layers(assembly, source)? => files_of(store, layers, path),
-(Some(Place::Source(source, path)), _) => {
+            (Some(Place::Source(source, path)), _) if let Some(layers) = stage_layers(assembly, source)? => {
+                files_of(store, layers, path)
+            }
+            (Some(Place::Source(source, path)), _) => {
                 if path.is_empty() {
                     name = sources.get(source)?.1.0.keys().next().cloned().unwrap_or_default();
                 }

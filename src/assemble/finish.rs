@@ -30,19 +30,19 @@ pub fn run(assembly: &mut Assembly, lock: &Lock) -> Result<()> {
 
 fn configure(image: &mut Image, settings: &ImageSettings, user: Option<&User>) {
     if settings.is_like_docker() {
-    image.set_variables(settings.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
-}
-if !settings.on_build.is_empty() || !settings.triggered.is_empty() {
-    image.set("OnBuild", settings.on_build.as_slice());
-}
-settings.user.iter().for_each(|user| image.set("User", user.as_str()));
-settings.shell.iter().for_each(|shell| image.set("Shell", shell.as_slice()));
-settings.stop_signal.iter().for_each(|signal| image.set("StopSignal", signal.as_str()));
-settings.healthcheck.iter().for_each(|check| image.set("Healthcheck", healthcheck(check)));
-if settings.volumes.as_ref().is_some_and(|volumes| volumes.is_empty()) {
-    image.set("Volumes", Value::Null);
-}
-if let Some(user) = user {
+        image.set_variables(settings.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
+    }
+    if !settings.on_build.is_empty() || !settings.triggered.is_empty() {
+        image.set("OnBuild", settings.on_build.as_slice());
+    }
+    settings.user.iter().for_each(|user| image.set("User", user.as_str()));
+    settings.shell.iter().for_each(|shell| image.set("Shell", shell.as_slice()));
+    settings.stop_signal.iter().for_each(|signal| image.set("StopSignal", signal.as_str()));
+    settings.healthcheck.iter().for_each(|check| image.set("Healthcheck", healthcheck(check)));
+    if settings.volumes.as_ref().is_some_and(|volumes| volumes.is_empty()) {
+        image.set("Volumes", Value::Null);
+    }
+    if let Some(user) = user {
         // A number lets Kubernetes see that it is not root; with no GID, the groups are looked up.
         image.set("User", user.uid.to_string());
         // torch asks for the user's name, which fails under a UID that has none unless USER is set.
@@ -67,7 +67,7 @@ if let Some(user) = user {
     let labels = settings.labels.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
     let ports = settings.ports.iter().map(|port| (port.0.clone(), json!({}))).collect();
     let volumes = settings.volumes.iter().flatten().map(|path| (path.clone(), json!({}))).collect();
-for (key, mut added) in [("Labels", labels), ("Volumes", volumes), ("ExposedPorts", ports)] {
+    for (key, mut added) in [("Labels", labels), ("Volumes", volumes), ("ExposedPorts", ports)] {
         if !serde_json::Map::is_empty(&added) {
             let mut all: serde_json::Map<_, _> = image.setting(key);
             all.append(&mut added);
@@ -82,7 +82,12 @@ fn healthcheck(check: &Healthcheck) -> Value {
         Probe::Words(words) => ["CMD"].into_iter().chain(words.iter().map(String::as_str)).collect(),
         Probe::Line(line) => json!(["CMD-SHELL", line]),
     }});
-    let times = [("Interval", check.interval), ("Timeout", check.timeout), ("StartPeriod", check.start_period), ("StartInterval", check.start_interval)];
+    let times = [
+        ("Interval", check.interval),
+        ("Timeout", check.timeout),
+        ("StartPeriod", check.start_period),
+        ("StartInterval", check.start_interval),
+    ];
     for (key, time) in times {
         time.into_iter().for_each(|time| config[key] = json!(time.0.as_nanos()));
     }

@@ -32,8 +32,8 @@ use crate::source::Sources;
 pub use assembly::Assembly;
 pub use base::start;
 pub use copy::{CopiedFiles, keep_copied};
-pub use source_builds::SourceBuilder;
 pub use recording::record;
+pub use source_builds::SourceBuilder;
 pub use step::inputs_of;
 pub use transfers::keep_pack;
 
@@ -50,7 +50,9 @@ fn stage(machine: &Machine, lock: &Lock, folder: &Path, is_base: bool) -> Result
     let mut lock = lock.clone();
     lock.pin_local_files(folder)?;
     machine.unannounced(|| {
-        if is_base || lock.user.is_some() { return image(machine, &lock, folder, None); }
+        if is_base || lock.user.is_some() {
+            return image(machine, &lock, folder, None);
+        }
         let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
         let mut assembly = start(machine, &lock, folder, &sources)?;
         advance(&mut assembly, &lock, |next| matches!(next, Operation::UserAndLock))?;
@@ -75,8 +77,11 @@ fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Op
         Operation::Apt(plan) => debs::add(assembly, plan, label),
         Operation::Conda(plan) => conda::add(assembly, lock, plan),
         // Each step has its own then, and a step makes the working folder.
-Operation::Variables if lock.image.is_like_docker() => { assembly.state.has_workdir = true; Ok(()) }
-Operation::Variables => {
+        Operation::Variables if lock.image.is_like_docker() => {
+            assembly.state.has_workdir = true;
+            Ok(())
+        }
+        Operation::Variables => {
             assembly.image.set_variables(lock.image.env.iter().map(|(name, value)| (name.to_string(), value.clone())));
             assembly.state.has_workdir =
                 lock.image.workdir.iter().any(|path| assembly.tree.find(path.as_str()).is_some());

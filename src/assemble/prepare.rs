@@ -19,7 +19,7 @@ pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacemen
     assembly.state.user = replaced.transpose()?.or(lock.user.clone());
     budget::wheel_layers(lock, false)?;
     lock.stages.keys().try_for_each(|name| stage_layers(assembly, name).map(drop))?;
-for copy in &lock.copies {
+    for copy in &lock.copies {
         if copy.late && !lock.steps.is_empty() && !matches!(copy.from, Some(Place::Step(..))) {
             CopiedFiles::gather(assembly, copy)?;
         }

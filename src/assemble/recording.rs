@@ -13,7 +13,12 @@ use crate::store::Store;
 use crate::util::text;
 
 /// Returns the step's responses. Those that it has already are used where it asks the same.
-pub fn record(assembly: &Assembly, lock: &Lock, step: &Step, secrets: &BTreeMap<String, Option<String>>) -> Result<Vec<Response>> {
+pub fn record(
+    assembly: &Assembly,
+    lock: &Lock,
+    step: &Step,
+    secrets: &BTreeMap<String, Option<String>>,
+) -> Result<Vec<Response>> {
     let (machine, inputs) = (assembly.machine, step::inputs_of(assembly, lock, step)?);
     if step::result(assembly, lock, step, |_| anyhow::bail!("it has not run with these responses")).is_ok() {
         return Ok(step.responses.clone());

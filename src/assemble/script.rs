@@ -1,10 +1,10 @@
 //! Runs the commands of a step or a source build: its log, its results, and what a failure says.
 
 use std::fs::{File, Permissions};
-use std::process::Stdio;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -38,8 +38,8 @@ pub struct Script<'a> {
     pub slug: String,
     pub run: String,
     /// Whether the job's own command does the work, and `run` is only for messages.
-pub is_direct: bool,
-/// Files to put in [`INPUTS`], by name.
+    pub is_direct: bool,
+    /// Files to put in [`INPUTS`], by name.
     pub files: &'a [(&'a str, &'a str)],
     pub wheels: &'a [String],
     pub outputs: &'a [String],
@@ -100,9 +100,14 @@ impl Script<'_> {
         }
         let mut job = job.clone().with_inputs(folder.path(), true);
         if !self.is_direct {
-            job = job.running(["/bin/bash", &format!("{INPUTS}/script.sh"), INPUTS].into_iter().chain(machine.debug_shell.then_some("debug")));
+            job = job.running(
+                ["/bin/bash", &format!("{INPUTS}/script.sh"), INPUTS]
+                    .into_iter()
+                    .chain(machine.debug_shell.then_some("debug")),
+            );
         } else if machine.debug_shell {
-            let shell = format!(r#""$@" </dev/null >>{INPUTS}/log 2>&1 || {{ code=$?; PS1='(debug) ' sh -i; exit $code; }}"#);
+            let shell =
+                format!(r#""$@" </dev/null >>{INPUTS}/log 2>&1 || {{ code=$?; PS1='(debug) ' sh -i; exit $code; }}"#);
             job.command.splice(..0, ["/bin/sh", "-c", &shell, "sh"].map(str::to_owned));
         }
         job.timeout.take_if(|_| machine.debug_shell);
@@ -120,12 +125,8 @@ impl Script<'_> {
         let (written, has_ended) = (File::open(&log)?, AtomicBool::new(false));
         let (code, layer) = std::thread::scope(|scope| {
             scope.spawn(|| self.follow(written, &has_ended));
-            let outcome = machine.sandbox.run(
-                layers,
-                &job,
-                self.capture.clone(),
-                streams.filter(|_| !machine.debug_shell),
-            );
+            let outcome =
+                machine.sandbox.run(layers, &job, self.capture.clone(), streams.filter(|_| !machine.debug_shell));
             has_ended.store(true, Ordering::Release);
             outcome
         })?;
@@ -181,8 +182,8 @@ impl Script<'_> {
         {
             hint
         } else if job.port.is_some() && NO_NETWORK.iter().any(|words| end.contains(words)) {
-"only HTTP and HTTPS through the proxy in $https_proxy are recorded; sudo drops that variable unless it gets -E"
-} else if NO_NETWORK.iter().any(|words| end.contains(words)) {
+            "only HTTP and HTTPS through the proxy in $https_proxy are recorded; sudo drops that variable unless it gets -E"
+        } else if NO_NETWORK.iter().any(|words| end.contains(words)) {
             "it tried to reach the network, which a build never has: give it `network = \"record\"`, or make what it downloads a [source.NAME], or one of its `apt` or `pip` tools"
         } else if code == Some(137) || end.contains("killed signal terminated program") {
             "it was killed, most likely for lack of memory: lower --jobs, which it gets as $MLIMG_JOBS"

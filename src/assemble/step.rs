@@ -24,7 +24,9 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Re
     }
     // Many of a Dockerfile's lines change no file.
     let is_empty = |layer| anyhow::Ok(lock.image.is_like_docker() && list(store, layer)?.is_empty());
-    if let Some(layer) = result.layer && !is_empty(&layer)? {
+    if let Some(layer) = result.layer
+        && !is_empty(&layer)?
+    {
         assembly.push(layer, label)?;
         // It may have added accounts.
         assembly.state.user = assembly.state.user.as_ref().map(|user| assembly.fit_user(&user.wish())).transpose()?;
@@ -38,13 +40,23 @@ pub fn inputs_of(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Digest
     let Assembly { format, state, .. } = assembly;
     let trees = step.sources.iter().map(|name| Ok((name, transfers::source_key(assembly, name)?)));
     let mounts = step.mounts.iter().map(|mount| transfers::key(assembly, mount));
-    let files = (&state.content, state.tools[&step.name].key(), trees.collect::<Result<Vec<_>>>()?, mounts.collect::<Result<Vec<_>>>()?);
+    let files = (
+        &state.content,
+        state.tools[&step.name].key(),
+        trees.collect::<Result<Vec<_>>>()?,
+        mounts.collect::<Result<Vec<_>>>()?,
+    );
     let said = (&step.run, step.cache, &step.wheels, &step.outputs, step.network, &step.secrets, lock.image.rules);
     Digest::of_value(&(format.key(), files, step_job::job(assembly, lock, step)?, said))
 }
 
 /// The one that the store has for the step's inputs and responses, else a new one from `make`, which gets the key.
-pub fn result(assembly: &Assembly, lock: &Lock, step: &Step, make: impl FnOnce(&Digest) -> Result<StepResult>) -> Result<StepResult> {
+pub fn result(
+    assembly: &Assembly,
+    lock: &Lock,
+    step: &Step,
+    make: impl FnOnce(&Digest) -> Result<StepResult>,
+) -> Result<StepResult> {
     let (machine, store) = (assembly.machine, assembly.machine.store);
     let key = Digest::of_value(&(inputs_of(assembly, lock, step)?, &step.responses))?;
     let is_usable = |result: &StepResult| {
@@ -79,7 +91,9 @@ pub fn make_ready(assembly: &Assembly, lock: &Lock, next: &Step) -> Result<()> {
     }
     machine.sandbox.unpack(&assembly.state.tools[&next.name].layers(&assembly.image))?;
     for step in left {
-        machine.store.require_room(step.disk.and_then(|amount| amount.0).unwrap_or(0), &format!("the step {}", step.name))?;
+        machine
+            .store
+            .require_room(step.disk.and_then(|amount| amount.0).unwrap_or(0), &format!("the step {}", step.name))?;
     }
     Ok(())
 }

@@ -28,10 +28,12 @@ const REPEATABLE: [&str; 3] = ["PERL_HASH_SEED", "PYTHONHASHSEED", "SOURCE_DATE_
 /// With nothing of this machine in it, so that it can be part of a key.
 pub fn job(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Job> {
     let (image, is_like_docker) = (&assembly.image, lock.image.is_like_docker());
-    let mut job = assembly.state.tools[&step.name].job(image, &step.env, |name| !is_like_docker || REPEATABLE.contains(&name));
+    let mut job =
+        assembly.state.tools[&step.name].job(image, &step.env, |name| !is_like_docker || REPEATABLE.contains(&name));
     let stated = |name: &str| step.env.keys().any(|own| own.as_str() == name);
     if is_like_docker {
-        job.environment.extend(image.environment().into_iter().filter(|(name, _)| REPEATABLE.contains(&&**name) && !stated(name)));
+        job.environment
+            .extend(image.environment().into_iter().filter(|(name, _)| REPEATABLE.contains(&&**name) && !stated(name)));
     }
     if let Some(user) = step.user.clone().or_else(|| is_like_docker.then(|| image.setting("User"))) {
         let user = Accounts::read(assembly.machine.store, &assembly.tree)?.identity(&user);
@@ -43,7 +45,8 @@ pub fn job(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Job> {
     }
     for name in &step.secrets {
         let text = stand_in(name.as_str());
-        if !step.env.values().chain(step.mounts.iter().flat_map(|mount| &mount.text)).any(|value| value.contains(&text)) {
+        if !step.env.values().chain(step.mounts.iter().flat_map(|mount| &mount.text)).any(|value| value.contains(&text))
+        {
             job.environment.insert(name.to_string(), text);
         }
     }
@@ -52,7 +55,8 @@ pub fn job(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Job> {
         None if is_like_docker => image.setting("WorkingDir"),
         None => String::new(),
     };
-    job.workdir = Some(Path::new("/").join(start).join(step.workdir.as_deref().unwrap_or_default()).display().to_string());
+    job.workdir =
+        Some(Path::new("/").join(start).join(step.workdir.as_deref().unwrap_or_default()).display().to_string());
     let shell = || step.shell.clone().unwrap_or_else(|| shell_of(image)).into_iter().chain(step.run.clone()).collect();
     job.command = if lock.uses_bash(step) { Vec::new() } else { step.command.clone().unwrap_or_else(shell) };
     Ok(job)
@@ -68,7 +72,11 @@ pub fn overlays(assembly: &Assembly, step: &Step) -> Result<Vec<PathBuf>> {
 fn mounts(assembly: &Assembly, lock: &Lock, step: &Step) -> Vec<Transfer> {
     let file = |to: String, text: String| Transfer { to, text: Some(text), ..Transfer::default() };
     let stages = step.sources.iter().filter(|name| assembly.stages.contains_key(name));
-    let mut all = Vec::from_iter(stages.map(|name| Transfer { source: Some(name.clone()), to: format!("/src/{name}"), ..Transfer::default() }));
+    let mut all = Vec::from_iter(stages.map(|name| Transfer {
+        source: Some(name.clone()),
+        to: format!("/src/{name}"),
+        ..Transfer::default()
+    }));
     if (lock.image.is_like_docker() || step.is_recorded()) && assembly.tree.find("etc").is_some() {
         all.push(file("/etc/hosts".into(), "127.0.0.1 localhost mlimg\n::1 localhost\n".into()));
     }
@@ -81,11 +89,23 @@ fn mounts(assembly: &Assembly, lock: &Lock, step: &Step) -> Vec<Transfer> {
 
 /// Globs for the package caches of a job with these variables.
 fn caches(variables: &BTreeMap<String, String>) -> Vec<String> {
-    let moved = [("UV_CACHE_DIR", "."), ("PIP_CACHE_DIR", "."), ("POETRY_CACHE_DIR", "artifacts"), ("POETRY_CACHE_DIR", "cache"), ("XDG_CACHE_HOME", "pip"), ("XDG_CACHE_HOME", "uv")];
-    let moved = moved.into_iter().filter_map(|(name, inner)| Some(files::plain(&Path::new(variables.get(name)?).join(inner))));
+    let moved = [
+        ("UV_CACHE_DIR", "."),
+        ("PIP_CACHE_DIR", "."),
+        ("POETRY_CACHE_DIR", "artifacts"),
+        ("POETRY_CACHE_DIR", "cache"),
+        ("XDG_CACHE_HOME", "pip"),
+        ("XDG_CACHE_HOME", "uv"),
+    ];
+    let moved =
+        moved.into_iter().filter_map(|(name, inner)| Some(files::plain(&Path::new(variables.get(name)?).join(inner))));
     // A folder that is named for something else, such as /tmp, may hold more than the cache.
     let moved = moved.map(|path| path.display().to_string()).filter(|path| path.contains("cache"));
-    CACHES_OF_ANY_USER.iter().map(ToString::to_string).chain(moved.map(|path| glob::Pattern::escape(&path) + "/*")).collect()
+    CACHES_OF_ANY_USER
+        .iter()
+        .map(ToString::to_string)
+        .chain(moved.map(|path| glob::Pattern::escape(&path) + "/*"))
+        .collect()
 }
 
 /// `tape` answers its requests, if it is a recorded step.
@@ -97,12 +117,21 @@ pub fn run(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, tape: &T
     tape.take_refusal().map_or(result, |refusal| Err(refusal.context(format!("the step {} failed", step.name))))
 }
 
-fn run_with(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, access: Option<&Access>) -> Result<StepResult> {
+fn run_with(
+    assembly: &Assembly,
+    lock: &Lock,
+    step: &Step,
+    key: &Digest,
+    access: Option<&Access>,
+) -> Result<StepResult> {
     let Assembly { machine, format, ref image, ref tree, .. } = *assembly;
     let (store, is_like_docker) = (machine.store, lock.image.is_like_docker());
     let mut job = job(assembly, lock, step)?;
     if let Some(user) = job.user.as_ref().filter(|user| !machine.sandbox.has_ids(user)) {
-        let problem = Problem::machine(format!("the step {} runs as {}:{}, which this user cannot be", step.name, user.uid, user.gid));
+        let problem = Problem::machine(format!(
+            "the step {} runs as {}:{}, which this user cannot be",
+            step.name, user.uid, user.gid
+        ));
         bail!(problem.hint("give this user that many IDs in /etc/subuid and /etc/subgid, or build as root"));
     }
     job.environment.extend((!is_like_docker).then(|| ("MLIMG_JOBS".into(), machine.workers.to_string())));
@@ -116,7 +145,8 @@ fn run_with(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, access:
         }
     }
     let skip = step.sources.iter().map(|name| format!("src/{name}").into()).chain([TOOLS[1..].into()]).collect();
-    let mut capture = Capture { skip, format, is_like_docker, evens_out: is_like_docker || step.is_recorded(), ..Capture::default() };
+    let mut capture =
+        Capture { skip, format, is_like_docker, evens_out: is_like_docker || step.is_recorded(), ..Capture::default() };
     if capture.evens_out {
         capture.caches = caches(&job.environment);
     }
@@ -136,7 +166,9 @@ fn run_with(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, access:
         slug: format!("{slug}-{}", key.short()),
         run: step.run.clone().unwrap_or_else(|| job.command.join(" ")),
         is_direct: !lock.uses_bash(step),
-        files: &Vec::from_iter(access.iter().flat_map(|access| &access.files).map(|(name, text)| (*name, text.as_str()))),
+        files: &Vec::from_iter(
+            access.iter().flat_map(|access| &access.files).map(|(name, text)| (*name, text.as_str())),
+        ),
         wheels: &step.wheels,
         outputs: &step.outputs,
         capture: step.makes_a_layer().then_some(capture),

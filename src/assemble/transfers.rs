@@ -36,9 +36,14 @@ pub fn source_key(assembly: &Assembly, name: &Name) -> Result<Option<Digest>> {
 /// A file or a folder of an image, for a `[[copy]]`.
 pub fn files_of(store: &Store, layers: &[Layer], path: &str) -> Result<Files> {
     let wish = Transfer { from: vec![format!("./{path}")], ..Transfer::default() };
-    let pack = packed(store, |pack| transfer::pack_image(&wish, store, layers, pack).and_then(|()| Ok(pack.write_all(&END_OF_ARCHIVE)?)))?;
+    let pack = packed(store, |pack| {
+        transfer::pack_image(&wish, store, layers, pack).and_then(|()| Ok(pack.write_all(&END_OF_ARCHIVE)?))
+    })?;
     let files = source::unpack(store, pack, path)?;
-    transfer::first_match(path).iter().find_map(|inner| files.below(inner).ok()).with_context(|| format!("there is no `{path}`"))
+    transfer::first_match(path)
+        .iter()
+        .find_map(|inner| files.below(inner).ok())
+        .with_context(|| format!("there is no `{path}`"))
 }
 
 fn packed(store: &Store, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<File> {
@@ -92,8 +97,10 @@ pub fn key(assembly: &Assembly, transfer: &Transfer) -> Result<Digest> {
 pub fn layer(assembly: &Assembly, transfer: &Transfer, is_mount: bool) -> Result<Layer> {
     let Assembly { machine, format, ref tree, .. } = *assembly;
     let make = || {
-        let owner = transfer.owner.as_ref().map(|owner| Accounts::read(machine.store, tree)?.owner(owner)).transpose()?;
-        Destination { transfer, tree, to: transfer.to.clone(), owner, is_mount }.layer(machine.store, pack(assembly, transfer)?)
+        let owner =
+            transfer.owner.as_ref().map(|owner| Accounts::read(machine.store, tree)?.owner(owner)).transpose()?;
+        Destination { transfer, tree, to: transfer.to.clone(), owner, is_mount }
+            .layer(machine.store, pack(assembly, transfer)?)
     };
     let key = (&assembly.state.content, key(assembly, transfer)?, is_mount);
     cached_layer(machine, format, "copy", &key, make)

@@ -18,8 +18,8 @@ pub use second_build::under_other_conditions;
 /// Returns the digest of the image's manifest. `folder` is the lock's.
 pub fn build(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Digest> {
     let mut lock = lock.clone();
-lock.pin_local_files(folder)?;
-// With a shared cache each result is gone through, so that the cache gets it.
+    lock.pin_local_files(folder)?;
+    // With a shared cache each result is gone through, so that the cache gets it.
     let is_usable = |digest: &Digest| {
         machine.reuses_results && !machine.store.shares_results() && Image::find(machine.store, digest).is_some()
     };

@@ -16,15 +16,15 @@ use crate::workflow::images::reference;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A lockfile; a manifest or a Dockerfile, which is locked first if need be; or a folder with a Dockerfile
-#[arg(value_name = "FILE", required_unless_present = "bundle")]
-file: Option<PathBuf>,
-/// The same as --context
-#[arg(value_name = "CONTEXT", conflicts_with_all = ["context", "dockerfile"])]
-folder: Option<PathBuf>,
-/// As in `docker build -f DOCKERFILE CONTEXT`
-#[arg(short = 'f', long = "file", value_name = "DOCKERFILE", requires = "file")]
-dockerfile: Option<PathBuf>,
-/// Also write the image as oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
+    #[arg(value_name = "FILE", required_unless_present = "bundle")]
+    file: Option<PathBuf>,
+    /// The same as --context
+    #[arg(value_name = "CONTEXT", conflicts_with_all = ["context", "dockerfile"])]
+    folder: Option<PathBuf>,
+    /// As in `docker build -f DOCKERFILE CONTEXT`
+    #[arg(short = 'f', long = "file", value_name = "DOCKERFILE", requires = "file")]
+    dockerfile: Option<PathBuf>,
+    /// Also write the image as oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
     #[arg(short, long, value_name = "DEST")]
     output: Option<FileForm>,
     /// Also push it to HOST/REPOSITORY[:TAG], each layer as it is finished; may be repeated
@@ -55,7 +55,10 @@ dockerfile: Option<PathBuf>,
     debug_shell: bool,
     /// Give the image this user in place of the locked one
     #[arg(long, value_name = "host|NAME:UID:GID")]
-    user: Option<Replacement>, #[command(flatten)] docker: DockerArguments, }
+    user: Option<Replacement>,
+    #[command(flatten)]
+    docker: DockerArguments,
+}
 
 impl Arguments {
     pub fn is_offline(&self) -> bool {
@@ -65,20 +68,20 @@ impl Arguments {
 
 pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let (mut given, mut file) = (arguments.docker.given()?, arguments.file.clone());
-given.context = arguments.folder.clone().or(given.context);
-if let Some(folder) = file.take_if(|path| path.is_dir() || arguments.dockerfile.is_some()) {
-    let usual = ["Dockerfile", "Containerfile"].map(|name| folder.join(name));
-    let found = usual.iter().find(|path| path.exists()).unwrap_or(&usual[0]);
-    (file, given.context) = (Some(arguments.dockerfile.as_ref().unwrap_or(found).clone()), Some(folder));
-}
-let (file, given) = (&file, &given);
-let Arguments { output, load, verify, check, locked, bundle, user, publishing, .. } = arguments;
+    given.context = arguments.folder.clone().or(given.context);
+    if let Some(folder) = file.take_if(|path| path.is_dir() || arguments.dockerfile.is_some()) {
+        let usual = ["Dockerfile", "Containerfile"].map(|name| folder.join(name));
+        let found = usual.iter().find(|path| path.exists()).unwrap_or(&usual[0]);
+        (file, given.context) = (Some(arguments.dockerfile.as_ref().unwrap_or(found).clone()), Some(folder));
+    }
+    let (file, given) = (&file, &given);
+    let Arguments { output, load, verify, check, locked, bundle, user, publishing, .. } = arguments;
     machine.debug_shell = arguments.debug_shell;
     let names = if arguments.push.is_empty() { &publishing.tags[..] } else { &[] };
     let push = publishing.start(machine, &arguments.push)?;
     let (load, verify, check, locked, attests) = (*load, *verify, *check, *locked, !publishing.no_attestations);
-    let built =
-        Request { file, given, bundle, locked, user, check, verify, output, load, names, push, attests }.run(machine)?;
+    let built = Request { file, given, bundle, locked, user, check, verify, output, load, names, push, attests }
+        .run(machine)?;
     if options.json {
         print(serde_json::to_value(&built)?);
     } else if built.is_good() {

@@ -40,7 +40,9 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
             let imported = Dockerfile::new(from, Some(&given), None, Path::new("."), None).import(path)?;
             (imported.all.into_iter().map(|(path, stage)| (path, stage.text)).collect(), Vec::new())
         }
-        None if given.target.is_some() || !given.arguments.is_empty() => bail!(Problem::usage("--build-arg and --target need --from")),
+        None if given.target.is_some() || !given.arguments.is_empty() => {
+            bail!(Problem::usage("--build-arg and --target need --from"))
+        }
         from => {
             let draft = import::draft(from, &files::folder_of(path), given.base.as_deref())?;
             ([(path.clone(), draft.to_toml()?)].into(), draft.notes)

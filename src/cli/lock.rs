@@ -30,16 +30,19 @@ pub struct Arguments {
     check: bool,
     /// Lock for this platform, into NAME.ARCH.lock
     #[arg(long)]
-    platform: Option<Platform>, #[command(flatten)] docker: DockerArguments, }
+    platform: Option<Platform>,
+    #[command(flatten)]
+    docker: DockerArguments,
+}
 
 impl Arguments {
     fn manifests_and_upgrade(&self) -> Result<(Vec<PathBuf>, Upgrade)> {
         let (mut names, mut manifests) = (self.upgrade.clone(), self.manifests.clone());
         // In `lock --upgrade app.toml`, the flag has taken the manifest for a package's name.
-        if let Some(taken) = names
-            .last_mut()
-            .filter(|name| (name.ends_with(".toml") || place::is_dockerfile(name.as_ref())) && (manifests.is_empty() || Path::new(name).is_file()))
-        {
+        if let Some(taken) = names.last_mut().filter(|name| {
+            (name.ends_with(".toml") || place::is_dockerfile(name.as_ref()))
+                && (manifests.is_empty() || Path::new(name).is_file())
+        }) {
             manifests.insert(0, std::mem::take(taken).into());
         }
         if manifests.is_empty() || manifests.iter().any(|path| place::is_lock(path)) {

@@ -24,7 +24,8 @@ pub struct Arguments {
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let mut is_any_outdated = false;
     let (results, code) = lock::each(&arguments.manifests, |manifest| {
-        let project = Project::open(manifest, place::of_manifest(manifest, arguments.platform), None, arguments.platform)?;
+        let project =
+            Project::open(manifest, place::of_manifest(manifest, arguments.platform), None, arguments.platform)?;
         let (changes, is_stale) = (project.upgrades(machine, arguments.platform)?, project.fresh_lock().is_err());
         let (lock, outdated) = (project.path.to_string_lossy(), is_stale || !changes.is_empty());
         is_any_outdated |= outdated;

@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use backon::{BackoffBuilder, ExponentialBuilder};
-use reqwest::{Method, StatusCode};
 use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
 use reqwest::header::{AUTHORIZATION, HeaderMap, RETRY_AFTER};
+use reqwest::{Method, StatusCode};
 
 use crate::util::settings::Settings;
 use crate::util::{Login, Problem, WebUrl, held, text};
@@ -41,7 +41,8 @@ impl Http {
             certificates: settings.certificates.clone(),
             offline,
             fallbacks: Mutex::default(),
-            client: OnceLock::new(), relaying: OnceLock::new(),
+            client: OnceLock::new(),
+            relaying: OnceLock::new(),
         }
     }
 
@@ -53,11 +54,18 @@ impl Http {
         Ok(())
     }
 
-    fn client<'a>(&self, place: &'a OnceLock<Result<Client, String>>, start: fn() -> ClientBuilder) -> Result<&'a Client> { self.require_network()?; let client = place.get_or_init(|| {
+    fn client<'a>(
+        &self,
+        place: &'a OnceLock<Result<Client, String>>,
+        start: fn() -> ClientBuilder,
+    ) -> Result<&'a Client> {
+        self.require_network()?;
+        let client = place.get_or_init(|| {
             let read = |path: &PathBuf| anyhow::Ok(reqwest::Certificate::from_pem_bundle(&fs_err::read(path)?)?);
             let extra =
                 self.certificates.iter().map(read).collect::<Result<Vec<_>>>().map_err(|error| format!("{error:#}"))?;
-            start().tls_certs_merge(extra.into_iter().flatten())
+            start()
+                .tls_certs_merge(extra.into_iter().flatten())
                 .user_agent(concat!("mlimg/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(Duration::from_secs(20))
                 // The blocking client applies this to each read, not to the whole transfer.
@@ -139,7 +147,11 @@ impl Http {
         let url = self.mirrored(asked)?;
         let address = url.url().host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
         address.into_iter().try_for_each(guard::check)?;
-        let start = || Client::builder().redirect(reqwest::redirect::Policy::none()).dns_resolver(guard::Resolver);
+        let start = || {
+            Client::builder()
+                .redirect(reqwest::redirect::Policy::none())
+                .dns_resolver(std::sync::Arc::new(guard::Resolver))
+        };
         // This machine's logins are for reading, so a step cannot publish with them.
         let reads = [Method::GET, Method::HEAD].contains(method) || url.url().path().ends_with("/git-upload-pack");
         let login = login_for(&url).filter(|_| reads && !headers.contains_key(AUTHORIZATION));

@@ -52,7 +52,9 @@ impl Draft {
         let pip = section("pip", &self.pip)?;
         let parts = [
             if notes.is_empty() { notes } else { format!("# To look at:\n{notes}") },
-            self.base.as_ref().map_or(BOOTSTRAP.into(), |image| format!("[base]\nimage = {}\n", Value::from(image.as_str()))),
+            self.base
+                .as_ref()
+                .map_or(BOOTSTRAP.into(), |image| format!("[base]\nimage = {}\n", Value::from(image.as_str()))),
             section("image", &self.image)?,
             if self.base.is_none() && self.conda.file.is_none() { PYTHON } else { "" }.into(),
             section("conda", &self.conda)?,

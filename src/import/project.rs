@@ -22,11 +22,12 @@ pub fn read_project(path: &Path, folder: &Path, draft: &mut Draft) -> Result<()>
         let ignored = text::read(&root.join(".gitignore")).unwrap_or_default();
         let ignored = ignored.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
         let exclude = ignored.chain([".env", ".venv/", "__pycache__/"]).map(str::to_owned).collect();
-        
+
         draft.copies.push(Copy { from: relative.clone(), to: CODE.into(), exclude, late: true, pin: false });
         draft.image.workdir = Some(CODE.into());
-        draft.notes.push(format!("the project is no package, so its files are copied to {CODE}; check the copy's `exclude`"),
-        );
+        draft
+            .notes
+            .push(format!("the project is no package, so its files are copied to {CODE}; check the copy's `exclude`"));
     }
     draft.pip.project = Some(relative);
     Ok(())

@@ -22,7 +22,7 @@ fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
     match (&lock.base.image, &lock.base.digest) {
         (Some(image), Some(digest)) => facts.insert((0, "base", image.to_string()), digest.to_string()),
         _ if lock.base.bootstrap.is_none() => None,
-_ => facts.insert((0, "base", "bootstrap".into()), lock.base.suite.clone().unwrap_or_default()),
+        _ => facts.insert((0, "base", "bootstrap".into()), lock.base.suite.clone().unwrap_or_default()),
     };
     for (place, kind, plan) in [(1, "bootstrap", &lock.base.bootstrap), (2, "apt", &lock.apt)] {
         for deb in plan.iter().flat_map(|plan| &plan.packages) {
@@ -64,12 +64,16 @@ _ => facts.insert((0, "base", "bootstrap".into()), lock.base.suite.clone().unwra
     for step in &lock.steps {
         let hash = Digest::of_value(&step.with_tools((), ())).map(|digest| digest.short()).unwrap_or_default();
         let count = step.responses.len();
-facts.insert((6, "step", step.name.to_string()), if count == 0 { hash } else { format!("{hash} ({count} responses)") }); }
-let stages = lock.stages.iter().map(|(name, stage)| (name.as_str(), stage));
-for (name, stage) in stages.chain(lock.base.stage.as_deref().map(|stage| ("base", stage))) {
-    let inner = self::facts(stage).into_iter().filter(|((_, kind, _), _)| *kind != "format");
-    facts.extend(inner.map(|((place, kind, inner), fact)| ((place, kind, format!("{name}/{inner}")), fact)));
-}
+        facts.insert(
+            (6, "step", step.name.to_string()),
+            if count == 0 { hash } else { format!("{hash} ({count} responses)") },
+        );
+    }
+    let stages = lock.stages.iter().map(|(name, stage)| (name.as_str(), stage));
+    for (name, stage) in stages.chain(lock.base.stage.as_deref().map(|stage| ("base", stage))) {
+        let inner = self::facts(stage).into_iter().filter(|((_, kind, _), _)| *kind != "format");
+        facts.extend(inner.map(|((place, kind, inner), fact)| ((place, kind, format!("{name}/{inner}")), fact)));
+    }
     for (user, debs, pins) in lock.tools() {
         let debs = debs.iter().flat_map(|plan| &plan.packages).map(|deb| (deb.name.clone(), deb.version.clone()));
         let tools = debs.chain(pins.iter().map(|pin| (pin.name.to_string(), pin.version.to_string())));

@@ -15,6 +15,16 @@ const CHANGES: &[(&str, &str, &str)] = &[
     ("[base]", "bootstrap = true", "suite = 'a'; mirror = 'http://h.test'; keyring = 'a.txt'"),
     ("[image]", "", "name = 'b'; platform = 'linux/arm64'; max-layers = 9; compression = 'zstd'; workdir = '/a'"),
     ("[image]", "", "entrypoint = []; cmd = []; cmd = ['']; ports = [1]; env = { A = '' }; labels = { a = '' }"),
+    ("[image]", "", "rules = 'docker'; user = 'a'; shell = ['a']; stop-signal = ''; volumes = []; on-build = ['a']"),
+    ("[image]", "", "healthcheck = { command = [] }"),
+    ("[image]", "rules = 'docker'", "triggered = ['a']"),
+    ("[image.healthcheck]", "command = []", "command = 'a'; interval = 1; timeout = 1; retries = 1"),
+    ("[image.healthcheck]", "command = []", "start-period = 1; start-interval = 1"),
+    ("[base]", "manifest = 'one.toml'", "manifest = 'two.toml'"),
+    ("[source.a]", "manifest = 'one.toml'", "manifest = 'two.toml'"),
+    ("[source.a]", "image = 'a'", "image = 'b'"),
+    ("[[step]]", "name = 'a'; run = 'a'", "user = 'a'; shell = ['a']; network = 'record'"),
+    ("[[step]]", "name = 'a'; command = ['a']; network = 'record'", "command = ['b']; secrets = ['A']"),
     ("[apt]", "", "packages = ['aa']; remove = ['aa']; base-sources = false; reinstall = true; upgrade = true"),
     ("[conda]", "", "packages = ['a']; file = 'a.yml'; channels = ['a']; prefix = '/a'; cuda = '12'"),
     ("[conda]", "file = 'a.lock'", "environment = 'a'"),
@@ -55,6 +65,22 @@ const CHANGES: &[(&str, &str, &str)] = &[
     ("[verify.gpu]", "", "architectures = ['90']; imports = ['a']; commands = ['a']"),
 ];
 
+/// The same for a step's `copy` and for its `mount`.
+const TRANSFERS: &[(&str, &str)] = &[
+    ("to = '/a'", "to = '/b'; text = ''; source = 's'; context = 'folder'; owner = 'a'; mode = '1'"),
+    ("to = '/a'; context = 'folder'", "from = ['a']; ignore = 'a.txt'; exclude = ['b']; unpack = true; parents = true"),
+];
+
+fn lock_of(manifest: &Manifest) -> Lock {
+    Lock {
+        manifest: Some(ManifestStamp { path: "a.toml".into(), fingerprint: manifest.fingerprint, flags: None }),
+        sources: manifest.sources.clone(),
+        stages: manifest.stages.iter().map(|(name, stage)| (name.clone(), lock_of(stage))).collect(),
+        verify: manifest.sections.verify.clone(),
+        ..Lock::default()
+    }
+}
+
 fn key_of(line: &str) -> &str {
     line.split(' ').next().unwrap()
 }
@@ -83,21 +109,22 @@ fn a_change_to_any_key_makes_the_lock_stale() {
         ("a.lock", "a"),
         ("project/pyproject.toml", "project.optional-dependencies.a = []\ndependency-groups.a = []"),
         ("shared.toml", "image.name = 'b'"),
+        ("one.toml", "base.image = 'a'"),
+        ("two.toml", "base.image = 'b'"),
     ] {
         crate::util::files::write(&folder.path().join(name), content).unwrap();
     }
     let read = |header: &str, lines: Vec<&str>| {
         let base = if header == "[base]" { "" } else { "base.image = 'a'" };
         let (top, lines) = if header.is_empty() { (lines.concat(), Vec::new()) } else { (String::new(), lines) };
-        let text = format!("{top}\n{base}\n[source.s]\npath = 'folder'\n{header}\n{}", lines.join("\n"));
+        let step = match header {
+            "[step.copy]" => "[[step]]\nname = 'a'",
+            "[[step.mount]]" => "[[step]]\nname = 'a'\nrun = 'a'",
+            _ => "",
+        };
+        let text = format!("{top}\n{base}\n[source.s]\npath = 'folder'\n{step}\n{header}\n{}", lines.join("\n"));
         std::fs::write(folder.path().join("a.toml"), text.replace("HASH", &"0".repeat(64))).unwrap();
         Manifest::read(&folder.path().join("a.toml"), Format::NEWEST).unwrap()
-    };
-    let lock_of = |manifest: &Manifest| Lock {
-        manifest: Some(ManifestStamp { path: "a.toml".into(), fingerprint: manifest.fingerprint }),
-        sources: manifest.sources.clone(),
-        verify: manifest.sections.verify.clone(),
-        ..Lock::default()
     };
     let mut tried = BTreeSet::new();
     let mut compare = |header: &str, before: Vec<&str>, after: Vec<&str>, key: &str| {
@@ -106,7 +133,10 @@ fn a_change_to_any_key_makes_the_lock_stale() {
         assert!(!lock_of(&before).is_fresh_for(&after) && !lock_of(&after).is_fresh_for(&before), "{header} {key}");
         tried.insert(format!(".{}.{key}", header.trim_matches(['[', ']'])).replace("..", "."));
     };
-    for (header, needed, changes) in CHANGES {
+    let transfers = TRANSFERS
+        .iter()
+        .flat_map(|(needed, changes)| ["[step.copy]", "[[step.mount]]"].map(|header| (header, *needed, *changes)));
+    for (header, needed, changes) in CHANGES.iter().copied().chain(transfers) {
         for change in changes.split("; ") {
             let others = needed.split("; ").filter(|line| key_of(line) != key_of(change));
             compare(header, needed.split("; ").collect(), others.chain([change]).collect(), key_of(change));

@@ -49,9 +49,9 @@ pub struct Lock {
     #[serde(default, rename = "source", skip_serializing_if = "is_default")]
     pub sources: BTreeMap<Name, source::Pin>,
     /// The sources that are images. Their paths start at the same folder as this lock's.
-#[serde(default, rename = "stage", skip_serializing_if = "is_default")]
-pub stages: BTreeMap<Name, Lock>,
-#[serde(default, rename = "copy", skip_serializing_if = "is_default")]
+    #[serde(default, rename = "stage", skip_serializing_if = "is_default")]
+    pub stages: BTreeMap<Name, Lock>,
+    #[serde(default, rename = "copy", skip_serializing_if = "is_default")]
     pub copies: Vec<Copy>,
     pub pip: Option<python::Plan>,
     #[serde(default, rename = "build", skip_serializing_if = "is_default")]
@@ -71,8 +71,9 @@ pub struct ManifestStamp {
     /// Relative to the lock.
     pub path: PathBuf,
     pub fingerprint: Digest,
-/// If that is a Dockerfile. The context is relative to the lock.
-pub flags: Option<DockerFlags>, }
+    /// If that is a Dockerfile. The context is relative to the lock.
+    pub flags: Option<DockerFlags>,
+}
 
 /// One of `image` with `digest`, `suite` with `bootstrap`, `stage` and `scratch`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -83,7 +84,10 @@ pub struct Base {
     pub digest: Option<Digest>,
     pub suite: Option<String>,
     pub layers: usize,
-    #[serde(default, skip_serializing_if = "is_default")] pub scratch: bool, pub bootstrap: Option<apt::Plan>, pub stage: Option<Box<Lock>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scratch: bool,
+    pub bootstrap: Option<apt::Plan>,
+    pub stage: Option<Box<Lock>>,
 }
 
 pub type Step = manifest::Step<Option<apt::Plan>, Vec<python::Pin>>;
@@ -133,8 +137,8 @@ impl Lock {
         logins::refuse(origin, &text::parse_toml(origin, content)?).map_err(damaged)?;
         let lock: Self = text::parse_toml(origin, content).map_err(damaged)?;
         let base = &lock.base;
-let kinds = [base.digest.is_some(), base.bootstrap.is_some(), base.stage.is_some(), base.scratch];
-if lock.image.name.is_none()
+        let kinds = [base.digest.is_some(), base.bootstrap.is_some(), base.stage.is_some(), base.scratch];
+        if lock.image.name.is_none()
             || lock.image.platform.is_none()
             || kinds.into_iter().filter(|is_set| *is_set).count() != 1
         {
@@ -154,8 +158,11 @@ if lock.image.name.is_none()
         self.manifest.as_ref().is_some_and(|stamp| stamp.fingerprint == manifest.fingerprint)
             && self.verify.gpu.is_some() == manifest.sections.verify.gpu.is_some()
             && manifest.sources.iter().all(has_same_lfs)
-&& manifest.stages.iter().all(|(name, stage)| self.stages.get(name).is_some_and(|lock| lock.is_fresh_for(stage)))
-&& self.base.stage.iter().zip(&manifest.base).all(|(lock, base)| lock.is_fresh_for(base))
+            && manifest
+                .stages
+                .iter()
+                .all(|(name, stage)| self.stages.get(name).is_some_and(|lock| lock.is_fresh_for(stage)))
+            && self.base.stage.iter().zip(&manifest.base).all(|(lock, base)| lock.is_fresh_for(base))
     }
 
     pub fn format(&self) -> Format {
@@ -198,31 +205,35 @@ if lock.image.name.is_none()
             .for_each(|pin| pin.path = None);
         lock.sources.values_mut().for_each(source::Pin::forget_local_paths);
         for copy in &mut lock.copies {
-            copy.from.take_if(|place| matches!(place, Place::Local(_))); }
-for transfer in lock.steps.iter_mut().flat_map(Step::transfers) { *transfer = transfer.without_local_paths(); }
-lock.stages_mut().for_each(|stage| *stage = stage.for_embedding());
-lock }
+            copy.from.take_if(|place| matches!(place, Place::Local(_)));
+        }
+        for transfer in lock.steps.iter_mut().flat_map(Step::transfers) {
+            *transfer = transfer.without_local_paths();
+        }
+        lock.stages_mut().for_each(|stage| *stage = stage.for_embedding());
+        lock
+    }
 
-/// Those of its sources and of its base.
-pub fn stages_mut(&mut self) -> impl Iterator<Item = &mut Self> {
-    self.stages.values_mut().chain(self.base.stage.as_deref_mut())
-}
+    /// Those of its sources and of its base.
+    pub fn stages_mut(&mut self) -> impl Iterator<Item = &mut Self> {
+        self.stages.values_mut().chain(self.base.stage.as_deref_mut())
+    }
 
-/// Itself, and all the stages in it.
-pub fn with_stages(&self) -> Vec<&Self> {
-    let stages = self.stages.values().chain(self.base.stage.as_deref());
-    [self].into_iter().chain(stages.flat_map(Self::with_stages)).collect()
-}
+    /// Itself, and all the stages in it.
+    pub fn with_stages(&self) -> Vec<&Self> {
+        let stages = self.stages.values().chain(self.base.stage.as_deref());
+        [self].into_iter().chain(stages.flat_map(Self::with_stages)).collect()
+    }
 
-/// Its stages' too.
-pub fn responses(&self) -> impl Iterator<Item = &crate::record::Response> {
-    self.with_stages().into_iter().flat_map(|lock| &lock.steps).flat_map(|step| &step.responses)
-}
+    /// Its stages' too.
+    pub fn responses(&self) -> impl Iterator<Item = &crate::record::Response> {
+        self.with_stages().into_iter().flat_map(|lock| &lock.steps).flat_map(|step| &step.responses)
+    }
 
-/// Whether bash runs the step's commands, through mlimg's own script.
-pub fn uses_bash(&self, step: &Step) -> bool {
-    step.run.is_some() && step.shell.is_none() && !self.image.is_like_docker()
-}
+    /// Whether bash runs the step's commands, through mlimg's own script.
+    pub fn uses_bash(&self, step: &Step) -> bool {
+        step.run.is_some() && step.shell.is_none() && !self.image.is_like_docker()
+    }
 
     /// The image's, and all tools'.
     pub fn pins(&self) -> impl Iterator<Item = &python::Pin> {
@@ -236,7 +247,7 @@ pub fn uses_bash(&self, step: &Step) -> bool {
     }
 
     pub fn name(&self) -> String {
-        self.image.name.clone().unwrap_or_else(|| ImageName::nearest("")).to_string()
+        self.image.name.as_ref().unwrap_or(&ImageName::nearest("")).as_str().to_owned()
     }
 
     pub fn platform(&self) -> Platform {

@@ -46,15 +46,15 @@ impl Lock {
     }
 
     /// Hashes what the lockfile does not, in its stages too: own code, and copies with `pin = false`. `folder` is the lock's.
-pub fn pin_local_files(&mut self, folder: &Path) -> Result<()> {
-    self.pin_own_code(folder)?;
-    for copy in self.copies.iter_mut().filter(|copy| copy.pin == Some(false)) {
-        copy.tree = copy.local_files(folder, self.format)?.map(|(_, digest)| digest).or(copy.tree);
+    pub fn pin_local_files(&mut self, folder: &Path) -> Result<()> {
+        self.pin_own_code(folder)?;
+        for copy in self.copies.iter_mut().filter(|copy| copy.pin == Some(false)) {
+            copy.tree = copy.local_files(folder, self.format)?.map(|(_, digest)| digest).or(copy.tree);
+        }
+        self.stages_mut().try_for_each(|stage| stage.pin_local_files(folder))
     }
-    self.stages_mut().try_for_each(|stage| stage.pin_local_files(folder))
-}
 
-fn pin_own_code(&mut self, folder: &Path) -> Result<()> {
+    fn pin_own_code(&mut self, folder: &Path) -> Result<()> {
         for recipe in &mut self.recipes {
             let Some(OwnCode { source, version, replaces, required_by }) = recipe.own_code.take() else { continue };
             let missing = || format!("the lock does not say where the code of {} is", recipe.package);

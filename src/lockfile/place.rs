@@ -16,12 +16,16 @@ pub fn is_dockerfile(path: &Path) -> bool {
 
 /// Its whole name counts, as in `Dockerfile.gpu.lock`.
 pub fn of_dockerfile(dockerfile: &Path, platform: Option<Platform>) -> PathBuf {
-    dockerfile.with_added_extension(platform.map_or("lock".to_owned(), |platform| format!("{}.lock", platform.architecture())))
+    dockerfile.with_added_extension(
+        platform.map_or("lock".to_owned(), |platform| format!("{}.lock", platform.architecture())),
+    )
 }
 
 pub fn of_manifest(manifest: &Path, platform: Option<Platform>) -> PathBuf {
-    if is_dockerfile(manifest) { return of_dockerfile(manifest, platform); }
-let folder = folder_of(manifest);
+    if is_dockerfile(manifest) {
+        return of_dockerfile(manifest, platform);
+    }
+    let folder = folder_of(manifest);
     let mut name = manifest.file_stem().unwrap_or_default().to_owned();
     name.push(platform.map_or(".lock".to_owned(), |platform| format!(".{}.lock", platform.architecture())));
     let beside =
@@ -41,7 +45,7 @@ pub fn manifest_of(lock: &Path) -> Option<PathBuf> {
     let name = beside.file_name()?;
     let project = if folder.ends_with("lockfiles") { folder.parent()? } else { lock.parent()? };
     let dockerfile = Some(lock.with_extension("")).filter(|path| is_dockerfile(path));
-[beside.clone(), project.join("images").join(name)].into_iter().chain(dockerfile).find(|path| path.is_file())
+    [beside.clone(), project.join("images").join(name)].into_iter().chain(dockerfile).find(|path| path.is_file())
 }
 
 /// The lock or manifest that was probably meant by a name with another ending, or none.

@@ -85,7 +85,8 @@ impl ImageSettings {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.shell.as_ref().is_none_or(|shell| !shell.is_empty()), "`shell` in [image] names no program");
         if !self.is_like_docker() {
-            for path in self.volumes.iter().flatten().map(String::as_str).chain(self.workdir.iter().map(Folder::as_str)) {
+            for path in self.volumes.iter().flatten().map(String::as_str).chain(self.workdir.iter().map(Folder::as_str))
+            {
                 ensure!(path.starts_with('/'), "`{path}` in [image] is not an absolute path");
             }
             ensure!(self.triggered.is_empty(), "`triggered` goes with `rules = \"docker\"`");

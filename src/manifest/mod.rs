@@ -30,9 +30,9 @@ use crate::source::{self as trees, Name, Place};
 use crate::store::Digest;
 use crate::util::{Problem, files, text};
 pub use copy::Copy;
+pub use image::{Codec, Healthcheck, ImageSettings, Probe, Rules};
 pub use pip::{BuildSettings, ExtraIndex, Pip, PipInputs};
 pub use sections::{Apt, Base, GpuChecks, Repository, Run, Verify};
-pub use image::{Codec, Healthcheck, ImageSettings, Probe, Rules};
 use stages::Reader;
 pub use stages::{DockerFlags, Imported};
 pub use step::{Network, Provided, Step, Tool};
@@ -71,25 +71,34 @@ pub struct Sections {
 
 impl Sections {
     /// Checks the names that sections use of each other, and hashes local files.
-    fn complete(&mut self, folder: &Path, format: Format, lines: &BTreeMap<Name, usize>) -> Result<BTreeMap<Name, trees::Pin>> {
+    fn complete(
+        &mut self,
+        folder: &Path,
+        format: Format,
+        lines: &BTreeMap<Name, usize>,
+    ) -> Result<BTreeMap<Name, trees::Pin>> {
         let has_source = |name: &Name| self.source.get(name).with_context(|| format!("there is no [source.{name}]"));
         self.image.check()?;
-ensure!(self.image.user.is_none() || self.user.is_none(), "[user] and `user` in [image] both say who runs the image");
-let mut names = BTreeSet::new();
-for step in &mut self.steps {
-    let name = step.name.clone();
-    ensure!(names.insert(name.clone()), "two steps are named {name}");
-    step.check(self.image.is_like_docker()).map_err(|error| anyhow!("the step {name} {error}"))?;
-    let mut complete = || {
-        step.sources.iter().try_for_each(|name| has_source(name).map(drop))?;
-        step.transfers().try_for_each(|transfer| {
-            transfer.source.iter().try_for_each(|name| has_source(name).map(drop))?;
-            transfer.complete(folder)
-        })
-    };
-    complete().with_context(|| lines.get(&name).map_or(format!("the step {name}"), |line| format!("line {line}")))?;
-}
-for copy in &mut self.copies {
+        ensure!(
+            self.image.user.is_none() || self.user.is_none(),
+            "[user] and `user` in [image] both say who runs the image"
+        );
+        let mut names = BTreeSet::new();
+        for step in &mut self.steps {
+            let name = step.name.clone();
+            ensure!(names.insert(name.clone()), "two steps are named {name}");
+            step.check(self.image.is_like_docker()).map_err(|error| anyhow!("the step {name} {error}"))?;
+            let mut complete = || {
+                step.sources.iter().try_for_each(|name| has_source(name).map(drop))?;
+                step.transfers().try_for_each(|transfer| {
+                    transfer.source.iter().try_for_each(|name| has_source(name).map(drop))?;
+                    transfer.complete(folder)
+                })
+            };
+            complete()
+                .with_context(|| lines.get(&name).map_or(format!("the step {name}"), |line| format!("line {line}")))?;
+        }
+        for copy in &mut self.copies {
             let mut complete = || {
                 match &copy.from {
                     Some(Place::Source(name, _)) => drop(has_source(name)?),
@@ -122,61 +131,65 @@ pub struct Manifest {
     /// A hash of what the manifest and its files mean, not of how they are spelled.
     pub fingerprint: Digest,
     pub format: Format,
-/// The sources that are images.
-pub stages: BTreeMap<Name, Manifest>,
-/// That of `[base] manifest`.
-pub base: Option<Box<Manifest>>,
-/// For messages: the Dockerfile's line of each step.
-pub lines: BTreeMap<Name, usize>,
+    /// The sources that are images.
+    pub stages: BTreeMap<Name, Manifest>,
+    /// That of `[base] manifest`.
+    pub base: Option<Box<Manifest>>,
+    /// For messages: the Dockerfile's line of each step.
+    pub lines: BTreeMap<Name, usize>,
 }
 
 impl Manifest {
     /// The `format` says which local files an `exclude` leaves out of the fingerprint.
     pub fn read(path: &Path, format: Format) -> Result<Self> {
         Self::read_with(path, &mut Reader::new(format, &BTreeMap::new()))
-}
-
-/// `imported` has the one for `path`, and those that it names.
-pub fn imported(path: &Path, imported: &BTreeMap<PathBuf, Imported>) -> Result<Self> {
-    Self::read_with(path, &mut Reader::new(Format::NEWEST, imported))
-}
-
-fn read_with(path: &Path, reader: &mut Reader) -> Result<Self> {
-    reader.enter(path)?;
-    let manifest = match reader.imported.get(path) {
-        Some(Imported { dockerfile, text, lines }) => {
-            Self::of(dockerfile, text::parse_toml("its manifest", text)?, lines.clone(), reader)
-        }
-        None => Self::of(path, extends::read(path)?, BTreeMap::new(), reader),
-    };
-    reader.leave();
-    manifest
-}
-
-fn of(path: &Path, mut sections: Sections, lines: BTreeMap<Name, usize>, reader: &mut Reader) -> Result<Self> {
-let (origin, format) = (path.to_string_lossy(), reader.format);
-let folder = files::folder_of(path);
-        let sources =
-            sections.complete(&folder, format, &lines).map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
-        let mut stages = BTreeMap::new();
-for (name, source) in &sections.source {
-    if let Some(other) = source.manifest() {
-        stages.insert(name.clone(), Self::read_with(&folder.join(other), reader)?);
-    } else if let Some(image) = source.image() {
-        let text = format!("base.image = {}\nimage.name = 'image'", toml::Value::from(image.to_string()));
-        stages.insert(name.clone(), Self::of(path, text::parse_toml(&origin, &text)?, BTreeMap::new(), reader)?);
     }
-}
-let base = match &sections.base {
-    Base::Manifest(other) => Some(Box::new(Self::read_with(&folder.join(other), reader)?)),
-    _ => None,
-};
-// What sources hold is settled by their pins, and is read when those are made.
+
+    /// `imported` has the one for `path`, and those that it names.
+    pub fn imported(path: &Path, imported: &BTreeMap<PathBuf, Imported>) -> Result<Self> {
+        Self::read_with(path, &mut Reader::new(Format::NEWEST, imported))
+    }
+
+    fn read_with(path: &Path, reader: &mut Reader) -> Result<Self> {
+        reader.enter(path)?;
+        let manifest = match reader.imported.get(path) {
+            Some(Imported { dockerfile, text, lines }) => {
+                Self::of(dockerfile, text::parse_toml("its manifest", text)?, lines.clone(), reader)
+            }
+            None => Self::of(path, extends::read(path)?, BTreeMap::new(), reader),
+        };
+        reader.leave();
+        manifest
+    }
+
+    fn of(path: &Path, mut sections: Sections, lines: BTreeMap<Name, usize>, reader: &mut Reader) -> Result<Self> {
+        let (origin, format) = (path.to_string_lossy(), reader.format);
+        let folder = files::folder_of(path);
+        let sources = sections
+            .complete(&folder, format, &lines)
+            .map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
+        let mut stages = BTreeMap::new();
+        for (name, source) in &sections.source {
+            if let Some(other) = source.manifest() {
+                stages.insert(name.clone(), Self::read_with(&folder.join(other), reader)?);
+            } else if let Some(image) = source.image() {
+                let text = format!("base.image = {}\nimage.name = 'image'", toml::Value::from(image.to_string()));
+                stages
+                    .insert(name.clone(), Self::of(path, text::parse_toml(&origin, &text)?, BTreeMap::new(), reader)?);
+            }
+        }
+        let base = match &sections.base {
+            Base::Manifest(other) => Some(Box::new(Self::read_with(&folder.join(other), reader)?)),
+            _ => None,
+        };
+        // What sources hold is settled by their pins, and is read when those are made.
         let mut pip = PipInputs::read(&sections.pip, path, &|name, _| {
             if stages.contains_key(name) {
-    bail!(Problem::usage(format!("{origin}: [pip] cannot read {name}, which is an image; install from it in a step")));
-}
-if !sources.contains_key(name) {
+                bail!(Problem::usage(format!(
+                    "{origin}: [pip] cannot read {name}, which is an image; install from it in a step"
+                )));
+            }
+            if !sources.contains_key(name) {
                 bail!(Problem::usage(format!("{origin}: there is no [source.{name}]")));
             }
             Ok(None)
@@ -195,9 +208,10 @@ if !sources.contains_key(name) {
         meaning["from-sources"] = serde_json::to_value(&pip.unread)?;
         meaning["conda"]["file"] = serde_json::to_value(sections.conda.meaning_of_file(&folder, &mut pip)?)?;
         meaning["stated"] = sections.image.stated().into();
-let of_stages = stages.iter().map(|(name, stage)| (name.as_str(), stage)).chain(base.as_deref().map(|base| ("", base)));
-meaning["stages"] = of_stages.map(|(name, stage)| (name, stage.fingerprint.to_string())).collect();
-drop_unset(&mut meaning);
+        let of_stages =
+            stages.iter().map(|(name, stage)| (name.as_str(), stage)).chain(base.as_deref().map(|base| ("", base)));
+        meaning["stages"] = of_stages.map(|(name, stage)| (name, stage.fingerprint.to_string())).collect();
+        drop_unset(&mut meaning);
         meaning.sort_all_objects();
         // An empty list clears these two, which is not the same as leaving them out.
         let commands = (&sections.image.entrypoint, &sections.image.cmd);

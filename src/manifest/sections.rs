@@ -18,14 +18,17 @@ use crate::util::{AbsolutePath, WebUrl, is_default};
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "BaseKeys", rename_all = "lowercase")]
 pub enum Base {
-    Image(Location), Manifest(PathBuf), Scratch,
+    Image(Location),
+    Manifest(PathBuf),
+    Scratch,
     Bootstrap { suite: Option<Word>, mirror: Option<WebUrl>, keyring: Option<Link> },
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct BaseKeys {
-    image: Option<Location>, manifest: Option<PathBuf>,
+    image: Option<Location>,
+    manifest: Option<PathBuf>,
     #[serde(default)]
     bootstrap: bool,
     suite: Option<Word>,
@@ -38,14 +41,24 @@ impl TryFrom<BaseKeys> for Base {
 
     fn try_from(keys: BaseKeys) -> Result<Self> {
         Ok(match keys {
-            BaseKeys { image, manifest, bootstrap: false, suite: None, mirror: None, keyring: None } if image.is_some() != manifest.is_some() => match image {
-  Some(Location::Name(name, _)) if name == "scratch" => Self::Scratch,
-  Some(image) => Self::Image(image),
-  None => Self::Manifest(manifest.unwrap_or_default()),
-},
-BaseKeys { image: None, manifest: None, bootstrap: true, suite, mirror, keyring } => { Self::Bootstrap { suite, mirror, keyring } }
-_ => bail!("[base] takes either `image`, `manifest`, or `bootstrap = true` with an optional `suite`, `mirror` and `keyring`"),
-}) } }
+            BaseKeys { image, manifest, bootstrap: false, suite: None, mirror: None, keyring: None }
+                if image.is_some() != manifest.is_some() =>
+            {
+                match image {
+                    Some(Location::Name(name, _)) if name == "scratch" => Self::Scratch,
+                    Some(image) => Self::Image(image),
+                    None => Self::Manifest(manifest.unwrap_or_default()),
+                }
+            }
+            BaseKeys { image: None, manifest: None, bootstrap: true, suite, mirror, keyring } => {
+                Self::Bootstrap { suite, mirror, keyring }
+            }
+            _ => bail!(
+                "[base] takes either `image`, `manifest`, or `bootstrap = true` with an optional `suite`, `mirror` and `keyring`"
+            ),
+        })
+    }
+}
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

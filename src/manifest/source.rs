@@ -25,7 +25,10 @@ struct Keys {
     strip: Option<usize>,
     path: Option<PathBuf>,
     exclude: Option<Patterns>,
-    patches: Vec<PathBuf>, image: Option<Location>, manifest: Option<PathBuf>, }
+    patches: Vec<PathBuf>,
+    image: Option<Location>,
+    manifest: Option<PathBuf>,
+}
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "Keys")]
@@ -37,9 +40,12 @@ impl TryFrom<Keys> for Source {
     fn try_from(keys: Keys) -> Result<Self> {
         let (is_git, is_url, is_path) = (keys.git.is_some(), keys.url.is_some(), keys.path.is_some());
         let kinds = [is_git, is_url, is_path, keys.image.is_some(), keys.manifest.is_some()];
-ensure!(kinds.into_iter().filter(|is_set| *is_set).count() == 1, "a source takes one of `git`, `url`, `path`, `image` and `manifest`");
-ensure!(is_git || is_url || is_path || keys.patches.is_empty(), "an image takes no `patches`");
-ensure!(
+        ensure!(
+            kinds.into_iter().filter(|is_set| *is_set).count() == 1,
+            "a source takes one of `git`, `url`, `path`, `image` and `manifest`"
+        );
+        ensure!(is_git || is_url || is_path || keys.patches.is_empty(), "an image takes no `patches`");
+        ensure!(
             is_git || (keys.rev.is_none() && keys.lfs.is_none() && keys.submodules.is_none()),
             "`rev`, `lfs` and `submodules` go with `git`"
         );
@@ -53,13 +59,19 @@ ensure!(
 }
 
 impl Source {
-    pub(super) fn image(&self) -> Option<&Location> { self.0.image.as_ref() }
+    pub(super) fn image(&self) -> Option<&Location> {
+        self.0.image.as_ref()
+    }
 
-pub(super) fn manifest(&self) -> Option<&PathBuf> { self.0.manifest.as_ref() }
+    pub(super) fn manifest(&self) -> Option<&PathBuf> {
+        self.0.manifest.as_ref()
+    }
 
-pub(super) fn is_stage(&self) -> bool { self.image().is_some() || self.manifest().is_some() }
+    pub(super) fn is_stage(&self) -> bool {
+        self.image().is_some() || self.manifest().is_some()
+    }
 
-/// With its local files hashed. Paths stay relative to the manifest's `folder`.
+    /// With its local files hashed. Paths stay relative to the manifest's `folder`.
     pub(super) fn read(&self, folder: &Path, format: Format) -> Result<Pin> {
         let keys = &self.0;
         let patch = |path: &PathBuf| {

@@ -28,7 +28,8 @@ pub struct Imported {
 #[serde(default, deny_unknown_fields)]
 pub struct DockerFlags {
     pub context: PathBuf,
-    pub platform: Option<Platform>, pub target: Option<String>,
+    pub platform: Option<Platform>,
+    pub target: Option<String>,
     pub base: Option<String>,
     /// The IDs of the secrets that are mounted.
     #[serde(skip_serializing_if = "is_default")]

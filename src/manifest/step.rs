@@ -23,12 +23,12 @@ pub struct Step<Apt: Default + PartialEq = BTreeSet<Wanted>, Pip: Default + Part
     pub sources: Vec<Name>,
     pub workdir: Option<String>,
     pub user: Option<String>,
-pub shell: Option<Vec<String>>,
-pub run: Option<String>,
-pub command: Option<Vec<String>>,
-pub network: Option<Network>,
-#[serde(default, skip_serializing_if = "is_default")]
-pub secrets: BTreeSet<Variable>,
+    pub shell: Option<Vec<String>>,
+    pub run: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub network: Option<Network>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: BTreeSet<Variable>,
     pub timeout: Option<Timeout>,
     /// Free space to insist on before any step starts.
     pub disk: Option<Amount>,
@@ -46,58 +46,115 @@ pub secrets: BTreeSet<Variable>,
     pub apt: Apt,
     #[serde(default, skip_serializing_if = "is_default")]
     pub pip: Pip,
-pub copy: Option<Transfer>,
-#[serde(default, rename = "mount", skip_serializing_if = "is_default")]
-pub mounts: Vec<Transfer>,
-/// Only the lock states these.
-#[serde(default, rename = "response", skip_serializing_if = "is_default")]
-#[schemars(skip)]
-pub responses: Vec<Response>,
+    pub copy: Option<Transfer>,
+    #[serde(default, rename = "mount", skip_serializing_if = "is_default")]
+    pub mounts: Vec<Transfer>,
+    /// Only the lock states these.
+    #[serde(default, rename = "response", skip_serializing_if = "is_default")]
+    #[schemars(skip)]
+    pub responses: Vec<Response>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Network { Record }
+pub enum Network {
+    Record,
+}
 
 impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Apt, Pip> {
     pub fn makes_a_layer(&self) -> bool {
         self.wheels.is_empty() && self.outputs.is_empty()
     }
 
-    pub fn is_recorded(&self) -> bool { self.network.is_some() }
+    pub fn is_recorded(&self) -> bool {
+        self.network.is_some()
+    }
 
-pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> { self.copy.iter_mut().chain(&mut self.mounts) }
+    pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
+        self.copy.iter_mut().chain(&mut self.mounts)
+    }
 
-pub fn with_tools<A: Default + PartialEq, P: Default + PartialEq>(&self, apt: A, pip: P) -> Step<A, P> {
-    let Self { name, sources, workdir, user, shell, run, command, network, secrets, timeout, disk, cache, wheels, provides, outputs, env, apt: _, pip: _, copy, mounts, responses } = self.clone();
-    Step { name, sources, workdir, user, shell, run, command, network, secrets, timeout, disk, cache, wheels, provides, outputs, env, apt, pip, copy, mounts, responses }
-} }
+    pub fn with_tools<A: Default + PartialEq, P: Default + PartialEq>(&self, apt: A, pip: P) -> Step<A, P> {
+        let Self {
+            name,
+            sources,
+            workdir,
+            user,
+            shell,
+            run,
+            command,
+            network,
+            secrets,
+            timeout,
+            disk,
+            cache,
+            wheels,
+            provides,
+            outputs,
+            env,
+            apt: _,
+            pip: _,
+            copy,
+            mounts,
+            responses,
+        } = self.clone();
+        Step {
+            name,
+            sources,
+            workdir,
+            user,
+            shell,
+            run,
+            command,
+            network,
+            secrets,
+            timeout,
+            disk,
+            cache,
+            wheels,
+            provides,
+            outputs,
+            env,
+            apt,
+            pip,
+            copy,
+            mounts,
+            responses,
+        }
+    }
+}
 
 impl Step {
     /// One that does nothing yet.
-pub fn named(name: &str) -> Result<Self> {
-    Ok(toml::Table::from_iter([("name".to_owned(), name.into())]).try_into()?)
-}
+    pub fn named(name: &str) -> Result<Self> {
+        Ok(toml::Table::from_iter([("name".to_owned(), name.into())]).try_into()?)
+    }
 
-pub(super) fn check(&self, is_like_docker: bool) -> Result<()> {
-    let works = [self.run.is_some(), self.command.is_some(), self.copy.is_some()];
-    ensure!(works.into_iter().filter(|is_set| *is_set).count() == 1, "takes one of `run`, `command` and `copy`");
-    let only_copies = Self { copy: self.copy.clone(), ..Self::named(self.name.as_str())? };
-    ensure!(self.copy.is_none() || *self == only_copies, "has `copy`, which takes no other key beside `name`");
-    ensure!(self.shell.is_none() || self.run.is_some(), "has `shell` but no `run`");
-    ensure!([&self.shell, &self.command].into_iter().flatten().all(|words| !words.is_empty()), "names no program");
-    let uses_bash = self.run.is_some() && self.shell.is_none() && !is_like_docker;
-    ensure!(uses_bash || self.makes_a_layer(), "has `wheels` or `outputs`, which need `run` with mlimg's own shell");
-    ensure!(self.secrets.is_empty() || self.is_recorded(), "has `secrets`, which need `network = \"record\"`");
-    ensure!(!self.cache || !self.is_recorded(), "is recorded, and with `cache` would not ask the same on every run");
-    ensure!(self.responses.is_empty(), "has a `response`, which belongs in the lock");
-    ensure!(self.provides.is_empty() || !self.wheels.is_empty(), "has `provides` but no `wheels`");
-    let climbs = |output: &String| output.split('/').any(|part| part == "..");
-    ensure!(!self.outputs.iter().any(climbs), "has `..` in `outputs`; write that path from the root");
-    Ok(())
-}
+    pub(super) fn check(&self, is_like_docker: bool) -> Result<()> {
+        let works = [self.run.is_some(), self.command.is_some(), self.copy.is_some()];
+        ensure!(works.into_iter().filter(|is_set| *is_set).count() == 1, "takes one of `run`, `command` and `copy`");
+        let only_copies = Self { copy: self.copy.clone(), ..Self::named(self.name.as_str())? };
+        ensure!(self.copy.is_none() || *self == only_copies, "has `copy`, which takes no other key beside `name`");
+        ensure!(self.shell.is_none() || self.run.is_some(), "has `shell` but no `run`");
+        ensure!([&self.shell, &self.command].into_iter().flatten().all(|words| !words.is_empty()), "names no program");
+        let uses_bash = self.run.is_some() && self.shell.is_none() && !is_like_docker;
+        ensure!(
+            uses_bash || self.makes_a_layer(),
+            "has `wheels` or `outputs`, which need `run` with mlimg's own shell"
+        );
+        ensure!(self.secrets.is_empty() || self.is_recorded(), "has `secrets`, which need `network = \"record\"`");
+        ensure!(
+            !self.cache || !self.is_recorded(),
+            "is recorded, and with `cache` would not ask the same on every run"
+        );
+        ensure!(self.responses.is_empty(), "has a `response`, which belongs in the lock");
+        ensure!(self.provides.is_empty() || !self.wheels.is_empty(), "has `provides` but no `wheels`");
+        let climbs = |output: &String| output.split('/').any(|part| part == "..");
+        ensure!(!self.outputs.iter().any(climbs), "has `..` in `outputs`; write that path from the root");
+        Ok(())
+    }
 
-/// Whether `path` can be among its outputs. Only running it tells, where those have globs.
+    /// Whether `path` can be among its outputs. Only running it tells, where those have globs.
     pub(super) fn may_output(&self, path: &str) -> bool {
         self.outputs.iter().map(|output| output.trim_start_matches(['.', '/'])).any(|output| {
             let (output, path) = (std::path::Path::new(output), std::path::Path::new(path.trim_start_matches('.')));

@@ -22,7 +22,8 @@ use crate::{apt, conda, image, python, record};
 const VERSION: u32 = 1;
 const TABLE: &str = "bundle.json";
 
-#[derive(Default, Serialize, Deserialize)] struct Table {
+#[derive(Default, Serialize, Deserialize)]
+struct Table {
     version: u32,
     /// As an image embeds it.
     lock: String,

@@ -9,7 +9,7 @@ use crate::store::Digest;
 pub const MEDIA_TYPE: &str = "application/vnd.in-toto+json";
 
 fn inputs(lock: &Lock, system: &str) -> Vec<Value> {
-let mut inputs = Vec::new();
+    let mut inputs = Vec::new();
     let mut add = |name: String, uri: Option<String>, kind: &str, hash: Option<String>| {
         let mut input = json!({"name": name, "digest": {kind: hash}});
         uri.into_iter().for_each(|uri| input["uri"] = uri.into());
@@ -46,17 +46,20 @@ let mut inputs = Vec::new();
     }
     lock.copies.iter().for_each(|copy| add(format!("copy to {}", copy.to), None, "mlimgTree", hex(copy.tree)));
     for step in &lock.steps {
-    let name = format!("step {}", step.name);
-    step.responses.iter().for_each(|it| add(name.clone(), Some(it.request.url.clone()), "sha256", hex(it.sha256)));
-    step.copy.iter().chain(&step.mounts).for_each(|it| add(format!("{name}: {}", it.to), None, "sha256", hex(it.pack)));
-}
-inputs
+        let name = format!("step {}", step.name);
+        step.responses.iter().for_each(|it| add(name.clone(), Some(it.request.url.clone()), "sha256", hex(it.sha256)));
+        step.copy
+            .iter()
+            .chain(&step.mounts)
+            .for_each(|it| add(format!("{name}: {}", it.to), None, "sha256", hex(it.pack)));
+    }
+    inputs
 }
 
 /// `lock` is the image's own. `system` is the distribution's ID.
 pub fn statement(digest: &Digest, lock: &Lock, system: &str) -> Value {
-let inputs: Vec<_> = lock.with_stages().into_iter().flat_map(|lock| inputs(lock, system)).collect();
-json!({
+    let inputs: Vec<_> = lock.with_stages().into_iter().flat_map(|lock| inputs(lock, system)).collect();
+    json!({
         "_type": "https://in-toto.io/Statement/v1",
         "subject": [{"name": lock.name(), "digest": {"sha256": digest.hex()}}],
         "predicateType": "https://slsa.dev/provenance/v1",

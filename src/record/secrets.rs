@@ -24,7 +24,6 @@ pub fn stand_in(name: &str) -> String {
 pub struct Secrets {
     /// By name. One that was not given is missed only if a request carries it.
     values: Mutex<BTreeMap<String, Option<String>>>,
-    
 }
 
 impl Secrets {
@@ -43,11 +42,11 @@ impl Secrets {
         for (name, value) in held(&self.values).iter() {
             if text.contains(&stand_in(name)) {
                 let Some(value) = value else {
-                    let hint = format!("for a manifest, set {name}; for a Dockerfile, give its --secret or --build-arg");
+                    let hint =
+                        format!("for a manifest, set {name}; for a Dockerfile, give its --secret or --build-arg");
                     bail!(Problem::usage(format!("it needs the secret {name}")).hint(hint));
                 };
                 text = text.replace(&stand_in(name), value);
-                
             }
         }
         Ok(text)

@@ -32,7 +32,8 @@ pub struct Tape<'a> {
     secrets: Option<Secrets>,
     asked: Mutex<BTreeMap<Asked, Arc<Mutex<Option<Response>>>>>,
     used_network: AtomicBool,
-    used_known: AtomicBool, has_refused: AtomicBool,
+    used_known: AtomicBool,
+    has_refused: AtomicBool,
     /// The first thing that fails the step, however its program takes it.
     refusal: Mutex<Option<anyhow::Error>>,
 }
@@ -87,7 +88,8 @@ impl<'a> Tape<'a> {
                     return Err(error);
                 }
                 Err(error) => {
-                    held(&self.refusal).get_or_insert(error); self.has_refused.store(true, Ordering::Relaxed);
+                    held(&self.refusal).get_or_insert(error);
+                    self.has_refused.store(true, Ordering::Relaxed);
                     // Not a 5xx, which the program would retry.
                     return write_head(client, 424, [].into_iter(), Some(0));
                 }
@@ -120,7 +122,8 @@ impl<'a> Tape<'a> {
             let value = secrets.reveal_in_header(&String::from_utf8_lossy(value.as_bytes()))?;
             headers.append(name, value.try_into().with_context(|| format!("its {name} is not one line of text"))?);
         }
-        let body = str::from_utf8(&request.body).map_or(Ok(request.body.clone()), |it| secrets.reveal(it).map(Into::into))?;
+        let body =
+            str::from_utf8(&request.body).map_or(Ok(request.body.clone()), |it| secrets.reveal(it).map(Into::into))?;
         let (method, url) = (request.method.clone(), secrets.reveal(url.as_str())?.parse()?);
         let (mut reply, first) = match (Outgoing { method, url, headers, body }).send(self.machine, true) {
             Ok(both) => both,
@@ -242,7 +245,8 @@ fn fetch(machine: &Machine, response: &Response) -> Result<()> {
         })
     };
     download().map(drop).map_err(|error| {
-        let problem = Problem::failed(format!("the recorded response to {} cannot be had: {error:#}", response.request));
+        let problem =
+            Problem::failed(format!("the recorded response to {} cannot be had: {error:#}", response.request));
         problem.hint("build from a bundle or with the shared cache, or record anew with `mlimg lock --upgrade`").into()
     })
 }

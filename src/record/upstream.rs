@@ -32,9 +32,8 @@ impl Outgoing {
             let first = first.get_or_insert_with(|| reply.headers().clone());
             let location = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection());
             let next = location.and_then(|location| self.url.join(location.to_str().ok()?).ok());
-            let is_plain = |next: &Url| {
-                next.username().is_empty() && (next.query().is_none() || next.query() == self.url.query())
-            };
+            let is_plain =
+                |next: &Url| next.username().is_empty() && (next.query().is_none() || next.query() == self.url.query());
             let Some(next) = next.filter(|next| !keeps_redirects || !is_plain(next)) else {
                 return Ok((reply, first.clone()));
             };

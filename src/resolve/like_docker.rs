@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::image::Image;
 use crate::lockfile::Step;
-use crate::manifest::{Base, ImageSettings};
 use crate::manifest::base_values::{self, SHELL, START, WORKDIR};
+use crate::manifest::{Base, ImageSettings};
 use crate::util::{Problem, files};
 
 /// The base has other `ONBUILD` lines than the manifest was written for.
@@ -22,7 +22,7 @@ pub fn require_triggers(settings: &ImageSettings, base: &Image, named: &Base) ->
     let lines: Vec<String> = base.setting("OnBuild");
     if lines != settings.triggered {
         let name = if let Base::Image(location) = named { location.to_string() } else { "manifest".into() };
-let hint = "make them the first steps and list them as `triggered` in [image], or build the Dockerfile itself";
+        let hint = "make them the first steps and list them as `triggered` in [image], or build the Dockerfile itself";
         let problem = Problem::usage("the steps do not do what the base asks for").hint(hint);
         bail!(anyhow::Error::new(Triggers { base: name, lines }).context(problem));
     }
@@ -60,7 +60,11 @@ pub fn fill_step(step: &mut Step, base: &Image) -> Result<()> {
     let name = step.name.clone();
     let mut all = || {
         fill(step.env.values_mut().chain(&mut step.user), base)?;
-        step.workdir = step.workdir.as_ref().map(|folder| if folder.starts_with(START) { path(folder, base) } else { base_values::fill(folder, base) }).transpose()?;
+        step.workdir = step
+            .workdir
+            .as_ref()
+            .map(|folder| if folder.starts_with(START) { path(folder, base) } else { base_values::fill(folder, base) })
+            .transpose()?;
         step.transfers().try_for_each(|transfer| {
             transfer.to = path(&transfer.to, base)?;
             fill(transfer.from.iter_mut().chain(&mut transfer.text).chain(&mut transfer.owner), base)

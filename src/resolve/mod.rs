@@ -23,11 +23,11 @@ use crate::plan::{Operation, budget};
 use crate::source::Place;
 use crate::util::{Problem, files};
 use crate::{layer, python};
+pub use like_docker::Triggers;
+pub use recordings::Recorder;
 #[cfg(test)]
 pub use variables::expand_any;
 use variables::expanded;
-pub use like_docker::Triggers;
-pub use recordings::Recorder;
 
 /// Which earlier pins to let go of.
 #[derive(Clone)]
@@ -50,28 +50,42 @@ impl Upgrade {
     }
 
     pub fn warn_of_unknown(&self, lock: &Lock) {
-let Self::Named(names) = self else { return };
-let known: Vec<_> = lock.with_stages().into_iter().flat_map(Self::names_in).collect();
-for name in names.iter().filter(|name| !known.contains(&plain(name))) { tracing::warn!("the lock has no pin named `{name}` to upgrade"); }
-}
+        let Self::Named(names) = self else { return };
+        let known: Vec<_> = lock.with_stages().into_iter().flat_map(Self::names_in).collect();
+        for name in names.iter().filter(|name| !known.contains(&plain(name))) {
+            tracing::warn!("the lock has no pin named `{name}` to upgrade");
+        }
+    }
 
-fn names_in(lock: &Lock) -> Vec<String> {
+    fn names_in(lock: &Lock) -> Vec<String> {
         let debs =
             lock.base.bootstrap.iter().chain(&lock.apt).flat_map(|plan| &plan.packages).map(|deb| deb.name.as_str());
         let wheels = lock.pip.iter().flat_map(|plan| &plan.packages).map(|pin| pin.name.as_ref());
         let mut known: Vec<_> = debs.chain(wheels).chain(["base", "format"]).map(plain).collect();
         known.extend(lock.conda.iter().flat_map(|plan| &plan.packages).map(|pin| plain(&pin.name)));
-        known.extend(lock.sources.keys().chain(lock.stages.keys()).chain(lock.steps.iter().map(|step| &step.name)).map(|name| plain(name.as_str())));
+        known.extend(
+            lock.sources
+                .keys()
+                .chain(lock.stages.keys())
+                .chain(lock.steps.iter().map(|step| &step.name))
+                .map(|name| plain(name.as_str())),
+        );
         for (_, debs, pins) in lock.tools() {
             known.extend(debs.iter().flat_map(|plan| &plan.packages).map(|deb| plain(&deb.name)));
-            known.extend(pins.iter().map(|pin| pin.name.to_string())); } known
+            known.extend(pins.iter().map(|pin| pin.name.to_string()));
+        }
+        known
     }
 }
 
 /// Not every base has one.
 fn require_shells(lock: &Lock, tree: &layer::Tree) -> Result<()> {
     let needs = [
-        ("/bin/bash", "steps and source builds", !lock.recipes.is_empty() || lock.steps.iter().any(|step| lock.uses_bash(step))),
+        (
+            "/bin/bash",
+            "steps and source builds",
+            !lock.recipes.is_empty() || lock.steps.iter().any(|step| lock.uses_bash(step)),
+        ),
         ("/bin/sh", "`commands` in [verify]", !lock.verify.commands.is_empty() && lock.steps.is_empty()),
     ];
     let has_apt_tools = lock.tools().any(|(_, debs, _)| debs.is_some());
@@ -91,7 +105,9 @@ pub struct Locker<'a> {
     pub folder: &'a Path,
     pub previous: Option<&'a Lock>,
     pub upgrade: Upgrade,
-    pub platform: Option<Platform>, pub recorder: &'a Recorder, }
+    pub platform: Option<Platform>,
+    pub recorder: &'a Recorder,
+}
 
 impl Locker<'_> {
     /// In the format that the manifest was read for.
@@ -102,30 +118,45 @@ impl Locker<'_> {
         let previous = self.previous.filter(|previous| previous.platform() == platform);
         let settings =
             ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
-        
+
         let mut lock = Lock::new(self.manifest.format, settings, self.base(previous, platform)?);
         let stamp = ManifestStamp {
             path: files::relative_to(self.folder, &self.manifest.path)?,
-            fingerprint: self.manifest.fingerprint, flags: None,
+            fingerprint: self.manifest.fingerprint,
+            flags: None,
         };
         (lock.manifest, lock.run, lock.verify) = (Some(stamp), wishes.run.clone(), wishes.verify.clone());
         for (name, stage) in &self.manifest.stages {
-    let earlier = previous.and_then(|lock| lock.stages.get(name)).filter(|_| !self.upgrade.frees(name.as_str()));
-    lock.stages.insert(name.clone(), self.stage(stage, earlier, platform).with_context(|| format!("the stage {name}"))?);
-}
-if let Some(previous) = previous.filter(|previous| self.is_settled(previous, &lock)) {
-            let mut same = previous.clone(); same.manifest = lock.manifest; return Ok(same); } let (sources, inputs) = self.sources(previous, platform)?;
+            let earlier =
+                previous.and_then(|lock| lock.stages.get(name)).filter(|_| !self.upgrade.frees(name.as_str()));
+            lock.stages.insert(
+                name.clone(),
+                self.stage(stage, earlier, platform).with_context(|| format!("the stage {name}"))?,
+            );
+        }
+        if let Some(previous) = previous.filter(|previous| self.is_settled(previous, &lock)) {
+            let mut same = previous.clone();
+            same.manifest = lock.manifest;
+            return Ok(same);
+        }
+        let (sources, inputs) = self.sources(previous, platform)?;
         (lock.sources, lock.copies) = (sources.pins(), self.copies()?);
         let is_like_docker = lock.image.is_like_docker();
-for value in lock.image.labels.values_mut().filter(|_| !is_like_docker) {
+        for value in lock.image.labels.values_mut().filter(|_| !is_like_docker) {
             *value = sources::with_commits(value, &sources)?;
         }
         let mut assembly = assemble::start(machine, &lock, self.folder, &sources)?;
-        if lock.base.stage.is_some() { lock.base.layers = assembly.image.layers.len(); }
-if is_like_docker {
-    like_docker::require_triggers(&lock.image, &assembly.image, &wishes.base)?;
-}
-for copy in lock.copies.iter().filter(|copy| matches!(&copy.from, Some(Place::Source(name, _)) if !lock.stages.contains_key(name))) {
+        if lock.base.stage.is_some() {
+            lock.base.layers = assembly.image.layers.len();
+        }
+        if is_like_docker {
+            like_docker::require_triggers(&lock.image, &assembly.image, &wishes.base)?;
+        }
+        for copy in lock
+            .copies
+            .iter()
+            .filter(|copy| matches!(&copy.from, Some(Place::Source(name, _)) if !lock.stages.contains_key(name)))
+        {
             CopiedFiles::gather(&assembly, copy)?;
         }
 
@@ -138,7 +169,11 @@ for copy in lock.copies.iter().filter(|copy| matches!(&copy.from, Some(Place::So
         lock.conda = self.conda(&assembly, interpreter.version.as_ref(), interpreter.comes_from_conda, earlier)?;
         assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Variables))?;
         lock.conda.iter_mut().try_for_each(|plan| conda::activate(&mut assembly, plan))?;
-        if is_like_docker { like_docker::fill_image(&mut lock.image, &assembly.image)?; } else { lock.image.env = expanded(&lock.image.env, &assembly)?; }
+        if is_like_docker {
+            like_docker::fill_image(&mut lock.image, &assembly.image)?;
+        } else {
+            lock.image.env = expanded(&lock.image.env, &assembly)?;
+        }
         assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Prepare))?;
         interpreter.require(&assembly, wishes.pip.interpreter())?;
         for layer in &assembly.image.layers[lock.base.layers..] {
@@ -153,9 +188,13 @@ for copy in lock.copies.iter().filter(|copy| matches!(&copy.from, Some(Place::So
             let earlier = previous.and_then(|lock| lock.steps.iter().find(|earlier| earlier.name == step.name));
             let debs = self.apt_tools(&assembly, &lock, &step.apt, earlier.and_then(|step| step.apt.as_ref()))?;
             let mut step = step.with_tools(debs, Vec::new());
-if is_like_docker { like_docker::fill_step(&mut step, &assembly.image)?; } else { step.env = expanded(&step.env, &assembly)?; }
-step.transfers().try_for_each(|transfer| transfer.move_paths(&self.manifest.folder(), self.folder))?;
-lock.steps.push(step);
+            if is_like_docker {
+                like_docker::fill_step(&mut step, &assembly.image)?;
+            } else {
+                step.env = expanded(&step.env, &assembly)?;
+            }
+            step.transfers().try_for_each(|transfer| transfer.move_paths(&self.manifest.folder(), self.folder))?;
+            lock.steps.push(step);
         }
         let mut deletes = false;
         let steps_need_python = wishes.steps.iter().any(|step| !step.wheels.is_empty() || !step.pip.is_empty());
@@ -170,22 +209,22 @@ lock.steps.push(step);
         require_shells(&lock, &assembly.tree)?;
         budget::wheel_layers(&lock, deletes)?;
         drop(assembly);
-self.record(&mut lock, previous, &sources)?;
-lock.unpin_own_code();
+        self.record(&mut lock, previous, &sources)?;
+        lock.unpin_own_code();
         Ok(lock)
     }
 
-fn stage(&self, manifest: &Manifest, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
-    let platform = manifest.sections.image.platform.or(Some(platform));
-    Locker { manifest, previous, platform, upgrade: self.upgrade.clone(), ..*self }.lock()
-}
+    fn stage(&self, manifest: &Manifest, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
+        let platform = manifest.sections.image.platform.or(Some(platform));
+        Locker { manifest, previous, platform, upgrade: self.upgrade.clone(), ..*self }.lock()
+    }
 
     /// Whether nothing has changed, and nothing is to be upgraded.
     fn is_settled(&self, previous: &Lock, new: &Lock) -> bool {
         matches!(&self.upgrade, Upgrade::Named(names) if names.is_empty())
-            
             && previous.is_fresh_for(self.manifest)
-            && previous.manifest.as_ref().map(|stamp| &stamp.path) == new.manifest.as_ref().map(|stamp| &stamp.path) && (&previous.base, &previous.stages) == (&new.base, &new.stages)
+            && previous.manifest.as_ref().map(|stamp| &stamp.path) == new.manifest.as_ref().map(|stamp| &stamp.path)
+            && (&previous.base, &previous.stages) == (&new.base, &new.stages)
     }
 
     fn base(&self, previous: Option<&Lock>, platform: Platform) -> Result<lockfile::Base> {
@@ -196,13 +235,20 @@ fn stage(&self, manifest: &Manifest, previous: Option<&Lock>, platform: Platform
                 return self.bootstrap(suite, mirror.as_ref(), keyring.as_ref(), previous, platform);
             }
             Base::Scratch => return Ok(lockfile::Base { scratch: true, ..lockfile::Base::default() }),
-Base::Manifest(_) => {
-    let (manifest, earlier) = (self.manifest.base.as_ref().context("the base was not read")?, previous.cloned().unwrap_or_default());
-    let stage = self.stage(manifest, earlier.stage.as_deref(), platform).context("the base's manifest")?;
-    // The count of layers is made anew unless the whole lock stays.
-    return Ok(lockfile::Base { stage: Some(stage.into()), layers: earlier.layers, ..lockfile::Base::default() });
-}
-Base::Image(Location::File(form)) => {
+            Base::Manifest(_) => {
+                let (manifest, earlier) = (
+                    self.manifest.base.as_ref().context("the base was not read")?,
+                    previous.cloned().unwrap_or_default(),
+                );
+                let stage = self.stage(manifest, earlier.stage.as_deref(), platform).context("the base's manifest")?;
+                // The count of layers is made anew unless the whole lock stays.
+                return Ok(lockfile::Base {
+                    stage: Some(stage.into()),
+                    layers: earlier.layers,
+                    ..lockfile::Base::default()
+                });
+            }
+            Base::Image(Location::File(form)) => {
                 let path = self.manifest.folder().join(form.path());
                 (
                     Location::File(form.at(path.clone())),

@@ -23,12 +23,18 @@ pub struct Recorder {
 
 impl Recorder {
     fn secrets_of(&self, step: &Step) -> Result<BTreeMap<String, Option<String>>> {
-        let value = |name: &str| self.secrets.as_ref().map_or(std::env::var(name).ok(), |given| given.get(name).cloned());
+        let value =
+            |name: &str| self.secrets.as_ref().map_or(std::env::var(name).ok(), |given| given.get(name).cloned());
         let all = BTreeMap::from_iter(step.secrets.iter().map(|name| (name.to_string(), value(name.as_str()))));
         for (name, value) in &all {
-            if value.as_ref().is_some_and(|value| value.trim().contains(char::is_whitespace) || value.contains(['{', '"'])) {
+            if value
+                .as_ref()
+                .is_some_and(|value| value.trim().contains(char::is_whitespace) || value.contains(['{', '"']))
+            {
                 let problem = Problem::usage(format!("the secret {name} is more than one token, password or URL"));
-                bail!(problem.hint("a step sees only a stand-in for it, so give the token alone, and let the step write the file"));
+                bail!(problem.hint(
+                    "a step sees only a stand-in for it, so give the token alone, and let the step write the file"
+                ));
             }
         }
         Ok(all)
@@ -38,7 +44,10 @@ impl Recorder {
 impl Locker<'_> {
     pub(super) fn record(&self, lock: &mut Lock, previous: Option<&Lock>, sources: &Sources) -> Result<()> {
         // All of a Dockerfile, so that an error names its line.
-let Some(last) = lock.steps.iter().rposition(|step| step.is_recorded() || !self.manifest.lines.is_empty()) else { return Ok(()) };
+        let Some(last) = lock.steps.iter().rposition(|step| step.is_recorded() || !self.manifest.lines.is_empty())
+        else {
+            return Ok(());
+        };
         let (store, mut earlier) = (self.machine.store, Vec::from_iter(previous.iter().flat_map(|lock| &lock.steps)));
         let mut assembly = assemble::start(self.machine, lock, self.folder, sources)?;
         for position in 0..=last {
@@ -48,17 +57,24 @@ let Some(last) = lock.steps.iter().rposition(|step| step.is_recorded() || !self.
                 let step = &lock.steps[position];
                 if step.is_recorded() {
                     // By its commands, as the names of a Dockerfile's steps shift.
-                    let same = earlier.iter().position(|other| (&other.run, &other.command) == (&step.run, &step.command));
-                    let known = same.map(|same| &earlier.remove(same).responses).filter(|_| !self.upgrade.frees(name.as_str()));
+                    let same =
+                        earlier.iter().position(|other| (&other.run, &other.command) == (&step.run, &step.command));
+                    let known =
+                        same.map(|same| &earlier.remove(same).responses).filter(|_| !self.upgrade.frees(name.as_str()));
                     let key = (self.recorder.attempt, assemble::inputs_of(&assembly, lock, step)?);
-                    let is_stored = |all: &Vec<Response>| all.iter().filter_map(Response::blob).all(|blob| store.has(&blob));
+                    let is_stored =
+                        |all: &Vec<Response>| all.iter().filter_map(Response::blob).all(|blob| store.has(&blob));
                     let responses = store.memoize("recording", &key, is_stored, || {
                         let step = Step { responses: known.cloned().unwrap_or_default(), ..step.clone() };
                         assemble::record(&assembly, lock, &step, &self.recorder.secrets_of(&step)?)
                     })?;
                     lock.steps[position].responses = responses;
                 }
-                assemble::advance(&mut assembly, lock, |next| !matches!(next, Operation::Step(step) if step.name == name))
+                assemble::advance(
+                    &mut assembly,
+                    lock,
+                    |next| !matches!(next, Operation::Step(step) if step.name == name),
+                )
             };
             match self.manifest.lines.get(&name) {
                 Some(line) => carry_out().with_context(|| format!("{}: line {line}", self.manifest.path.display()))?,

@@ -30,7 +30,8 @@ pub const NOTES: &str = "notes";
 
 pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()> {
     let format = capture.format;
-    let ignore = if capture.is_like_docker { format.not_captured_of_dockerfiles.to_vec() } else { format.not_captured.concat() };
+    let ignore =
+        if capture.is_like_docker { format.not_captured_of_dockerfiles.to_vec() } else { format.not_captured.concat() };
     let ignore = ignore.into_iter().map(Pattern::new).collect::<Result<_, _>>()?;
     let caches = capture.caches.iter().map(|glob| Pattern::new(glob)).collect::<Result<_, _>>()?;
     let (before, guide) = if capture.everything { (EMPTY, MERGED) } else { (root::mount_before(layer_count)?, UPPER) };
@@ -69,7 +70,7 @@ fn refuse_forbidden(capture: &Capture, path: &Path) -> Result<()> {
     let longest = capture.forbidden.iter().map(|(text, _)| text.len()).max();
     let Some(longest) = longest.filter(|_| !path.iter().any(|part| part == ".git")) else { return Ok(()) };
     let (mut file, mut window) = (fs_err::File::open(Path::new(MERGED).join(path))?, Vec::new());
-    while file.by_ref().take(1 << 18).read_to_end(&mut window)? > 0 {
+    while (&mut file).take(1 << 18).read_to_end(&mut window)? > 0 {
         let is_held = |(text, _): &&(String, String)| memchr::memmem::find(&window, text.as_bytes()).is_some();
         if let Some((_, what)) = capture.forbidden.iter().find(is_held) {
             let problem = Problem::failed(format!("/{} holds {what}, which no image may", path.display()));
@@ -83,7 +84,8 @@ fn refuse_forbidden(capture: &Capture, path: &Path) -> Result<()> {
 struct Trees<'a> {
     before: &'a Path,
     guide: &'a Path,
-    ignore: Vec<Pattern>, caches: Vec<Pattern>,
+    ignore: Vec<Pattern>,
+    caches: Vec<Pattern>,
     capture: &'a Capture,
     /// The patterns that have kept a file out.
     dropped: BTreeSet<String>,

@@ -22,7 +22,7 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
     if !job.network {
         unshare(UnshareFlags::NEWNET)?;
         raise_loopback().context("cannot set up the loopback device")?;
-job.port.as_deref().into_iter().try_for_each(port::hand_out).context("cannot open the proxy's port")?;
+        job.port.as_deref().into_iter().try_for_each(port::hand_out).context("cannot open the proxy's port")?;
     }
     if !job.like_a_container {
         // Addresses reach output through hashes, such as that of None before Python 3.12.

@@ -22,8 +22,8 @@ pub struct Job {
     pub user: Option<Identity>,
     /// The host's network. Otherwise there is only a loopback device.
     pub network: bool,
-/// Where to hand out a [`super::Port`] on that device.
-pub port: Option<PathBuf>,
+    /// Where to hand out a [`super::Port`] on that device.
+    pub port: Option<PathBuf>,
     /// Shows the host's /sys and gives `localhost` an address, as a container runtime would. A
     /// build does without, and has no address randomisation either.
     pub like_a_container: bool,
@@ -83,20 +83,21 @@ pub struct Mount {
     pub writable: bool,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)] pub struct Capture {
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Capture {
     /// All the files, not just those that the job changed.
     pub everything: bool,
     /// Folders that are left out, whatever happened to them.
     pub skip: Vec<PathBuf>,
     pub format: Format,
-/// Whether it keeps temporary files, logs and keys, as Docker does.
-pub is_like_docker: bool,
-/// Whether times are taken out of the files that are known to hold them.
-pub evens_out: bool,
-/// Globs for files and folders that are left out.
-pub caches: Vec<String>,
-/// Texts that no file may hold, each with what it is.
-pub forbidden: Vec<(String, String)>,
+    /// Whether it keeps temporary files, logs and keys, as Docker does.
+    pub is_like_docker: bool,
+    /// Whether times are taken out of the files that are known to hold them.
+    pub evens_out: bool,
+    /// Globs for files and folders that are left out.
+    pub caches: Vec<String>,
+    /// Texts that no file may hold, each with what it is.
+    pub forbidden: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

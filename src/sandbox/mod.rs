@@ -32,11 +32,11 @@ use crate::layer::{Layer, LayerWriter};
 use crate::store::{Digest, Store, folders};
 use crate::util::{Problem, child, held, parallel, progress::Task, text};
 pub use capture::is_portable_xattr;
-pub use port::{PROXY_PORT, Port};
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
 pub use job::{Capture, INPUTS, Identity, Job, Limit, Mount, Resource};
+pub use port::{PROXY_PORT, Port};
 
 pub struct Sandbox<'a> {
     store: &'a Store,
@@ -92,7 +92,9 @@ impl<'a> Sandbox<'a> {
     }
 
     /// Whether files can belong to this user.
-    pub fn has_ids(&self, user: &Identity) -> bool { self.ids.has(user.uid, user.gid) }
+    pub fn has_ids(&self, user: &Identity) -> bool {
+        self.ids.has(user.uid, user.gid)
+    }
 
     /// Where `layer` is unpacked, once something has run in it. Owners differ with the map.
     pub fn folder_of(&self, layer: &Layer) -> PathBuf {

@@ -49,7 +49,10 @@ impl Dockerignore {
     }
 
     pub fn leaves_out(&self, path: &Path) -> bool {
-        self.0.iter().rfind(|rule| rule.reached(path).contains(&rule.parts.len())).is_some_and(|rule| !rule.is_exception)
+        self.0
+            .iter()
+            .rfind(|rule| rule.reached(path).contains(&rule.parts.len()))
+            .is_some_and(|rule| !rule.is_exception)
     }
 
     /// Whether an exception may bring back something in this folder.

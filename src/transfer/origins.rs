@@ -24,7 +24,7 @@ impl Origin for Local {
     fn entry(&self, path: &Path) -> Result<Option<Entry>> {
         let real = self.0.join(path);
         let is_own = is_lock(&real) || ["CACHEDIR.TAG", "blobs", "memo"].iter().all(|name| real.join(name).exists());
-let Some(status) = real.symlink_metadata().ok().filter(|_| !is_own) else { return Ok(None) };
+        let Some(status) = real.symlink_metadata().ok().filter(|_| !is_own) else { return Ok(None) };
         let kind = match status.file_type() {
             kind if kind.is_dir() => Kind::Folder,
             kind if kind.is_file() => Kind::File { size: status.len() },
@@ -47,7 +47,8 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) 
         bail!(Problem::usage(format!("the context {} is not a folder", context.display())));
     };
     let usual = Some(context.join(".dockerignore")).filter(|file| file.exists());
-    let rules = |file: PathBuf| Dockerignore::parse(text::read(&file)?.lines()).with_context(|| file.display().to_string());
+    let rules =
+        |file: PathBuf| Dockerignore::parse(text::read(&file)?.lines()).with_context(|| file.display().to_string());
     let ignored = transfer.ignore.as_ref().map(|file| folder.join(file)).or(usual).map(rules).transpose()?;
     let (origin, mut pack) = (Local(context), Hashed(output, Hasher::default()));
     for (path, mut entry) in select(&origin, &ignored.unwrap_or_default(), transfer)? {
@@ -91,7 +92,8 @@ impl Write for Hashed<'_> {
 impl Origin for Files {
     fn entry(&self, path: &Path) -> Result<Option<Entry>> {
         let name = path.to_string_lossy();
-        let holds = |folder: String| self.0.range(folder.clone()..).next().is_some_and(|(it, _)| it.starts_with(&folder));
+        let holds =
+            |folder: String| self.0.range(folder.clone()..).next().is_some_and(|(it, _)| it.starts_with(&folder));
         Ok(Some(match self.0.get(&*name) {
             Some(Item::File(file)) => {
                 Entry::new(path, Kind::File { size: file.blob.size }, if file.is_executable { 0o755 } else { 0o644 })
@@ -159,7 +161,8 @@ pub fn pack_image(transfer: &Transfer, store: &Store, layers: &[Layer], pack: &m
         }
         layer.each_entry(store.open_blob(&layer.blob.digest)?, |inner| {
             let Some(names) = here.remove(&*clean_path(&inner.path()?)?.to_string_lossy()) else { return Ok(()) };
-            let first = Entry { xattrs: entry_of(inner)?.map(|entry| entry.xattrs).unwrap_or_default(), ..names[0].clone() };
+            let first =
+                Entry { xattrs: entry_of(inner)?.map(|entry| entry.xattrs).unwrap_or_default(), ..names[0].clone() };
             append(pack, &first, inner)?;
             let link = |name: &Entry| Entry { kind: Kind::HardLink(first.path.clone()), ..name.clone() };
             names[1..].iter().try_for_each(|name| append(pack, &link(name), io::empty()))

@@ -34,7 +34,9 @@ pub fn entry_of(entry: &mut tar::Entry<impl Read>) -> Result<Option<Entry>> {
     let (uid, gid) = (header.uid().unwrap_or(0).try_into()?, header.gid().unwrap_or(0).try_into()?);
     let mut found = Entry::new(clean_path(&entry.path()?)?, kind, header.mode()? & 0o7777).owned_by(uid, gid);
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
-        if let Some(name) = record.key()?.strip_prefix("SCHILY.xattr.").filter(|name| crate::sandbox::is_portable_xattr(name)) {
+        if let Some(name) =
+            record.key()?.strip_prefix("SCHILY.xattr.").filter(|name| crate::sandbox::is_portable_xattr(name))
+        {
             found.xattrs.insert(name.to_owned(), record.value_bytes().to_vec());
         }
     }

@@ -49,7 +49,8 @@ impl Destination<'_> {
         let all = pack::read(pack)?;
         let (mut found, mut is_single) = (Vec::new(), all.len() == 1);
         for (path, packed) in all {
-            let (is_file, inner) = (path.iter().nth(1) == Some(FILE.as_ref()), path.iter().skip(2).collect::<PathBuf>());
+            let (is_file, inner) =
+                (path.iter().nth(1) == Some(FILE.as_ref()), path.iter().skip(2).collect::<PathBuf>());
             let unpacked = (is_file && self.transfer.unpack).then(|| packed.unpacked(store)).transpose();
             let unpacked = unpacked.with_context(|| format!("cannot unpack {}", inner.display()))?.flatten();
             is_single &= is_file && unpacked.is_none();
@@ -83,7 +84,11 @@ impl Destination<'_> {
                     // Such as /bin, where that is a link into /usr.
                     (Some(false), true) if is_folder(&path) => continue,
                     (Some(present), new) => {
-                        ensure!(present == new, "the image has a {} at /{path}", if present { "folder" } else { "file" });
+                        ensure!(
+                            present == new,
+                            "the image has a {} at /{path}",
+                            if present { "folder" } else { "file" }
+                        );
                     }
                     (None, _) => {}
                 }

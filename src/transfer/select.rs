@@ -38,10 +38,12 @@ pub fn select(origin: &dyn Origin, ignored: &Dockerignore, transfer: &Transfer) 
             let real = walk.resolve(&named)?;
             let Some(entry) = origin.entry(&real)? else { continue };
             let is_folder = entry.kind == Kind::Folder;
-            let mut top = PathBuf::from(format!("{count:08}")).join(if is_folder || transfer.parents { FOLDER } else { FILE });
+            let mut top =
+                PathBuf::from(format!("{count:08}")).join(if is_folder || transfer.parents { FOLDER } else { FILE });
             let mut found = Vec::new();
             if transfer.parents {
-                let dropped = glob.split_once("/./").map_or(0, |(start, _)| files::plain(Path::new(start)).iter().count());
+                let dropped =
+                    glob.split_once("/./").map_or(0, |(start, _)| files::plain(Path::new(start)).iter().count());
                 for (position, name) in named.iter().enumerate().skip(dropped) {
                     top.push(name);
                     let folder = walk.resolve(&named.iter().take(position + 1).collect::<PathBuf>())?;

@@ -24,7 +24,8 @@ use crate::verify::{Report, Subject};
 
 pub struct Request<'a> {
     pub file: &'a Option<PathBuf>,
-    pub given: &'a Given, pub bundle: &'a Option<PathBuf>,
+    pub given: &'a Given,
+    pub bundle: &'a Option<PathBuf>,
     pub locked: bool,
     pub user: &'a Option<Replacement>,
     pub check: bool,
@@ -60,9 +61,12 @@ impl Request<'_> {
         let (lock, folder) =
             match (self.file, self.bundle.as_ref().map(|path| bundle::import(store, path)).transpose()?) {
                 (None, Some(lock)) => (lock, PathBuf::new()),
-                (file, bundled) => {
-                    locks::find(machine, &file.clone().unwrap_or_default(), self.locked || bundled.is_some(), Some(self.given))?
-                }
+                (file, bundled) => locks::find(
+                    machine,
+                    &file.clone().unwrap_or_default(),
+                    self.locked || bundled.is_some(),
+                    Some(self.given),
+                )?,
             };
         let (name, (digest, early)) = (lock.name(), self.build_and_deliver(machine, &lock, &folder)?);
         let image = Image::read(store, &digest)?;

@@ -55,8 +55,8 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
     let locks = store.recall_all::<PathBuf>("needed").into_iter().flat_map(|path| Lock::read(&path));
-let responses = locks.flat_map(|lock| Vec::from_iter(lock.responses().filter_map(Response::blob))).collect();
-let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
+    let responses = locks.flat_map(|lock| Vec::from_iter(lock.responses().filter_map(Response::blob))).collect();
+    let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
     blobs
         .iter()
         .map(|blob| blob.digest.hex())

@@ -34,7 +34,13 @@ pub struct Dockerfile {
 impl Dockerfile {
     /// With nothing `given`, it has the flags of the lock, which is in `folder`. Otherwise it takes from those only what
     /// a replay can do without: the context and the secrets.
-    pub fn new(path: &Path, given: Option<&Given>, locked: Option<&DockerFlags>, folder: &Path, platform: Option<Platform>) -> Self {
+    pub fn new(
+        path: &Path,
+        given: Option<&Given>,
+        locked: Option<&DockerFlags>,
+        folder: &Path,
+        platform: Option<Platform>,
+    ) -> Self {
         let (mut flags, mut secrets) = (locked.cloned().unwrap_or_default(), BTreeMap::new());
         flags.context = locked.map_or(".".into(), |locked| folder.join(&locked.context));
         flags.platform = platform.or(flags.platform).or(Some(Platform::HOST));
@@ -46,7 +52,9 @@ impl Dockerfile {
             for (name, value) in &given.arguments {
                 let masked = dockerfile::masked(name, value, true);
                 if masked.is_some() {
-                    tracing::info!("{name} looks like a secret, so steps see a stand-in that only their requests exchange");
+                    tracing::info!(
+                        "{name} looks like a secret, so steps see a stand-in that only their requests exchange"
+                    );
                     secrets.insert(name.clone(), value.clone());
                 }
                 flags.arguments.insert(name.clone(), masked.unwrap_or(value.clone()));

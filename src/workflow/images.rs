@@ -22,7 +22,9 @@ pub fn reference(text: &str) -> Result<Reference> {
 }
 
 pub fn is_lock_or_manifest(named: &str) -> bool {
-    place::is_lock(Path::new(named)) || named.ends_with(".toml") || (place::is_dockerfile(named.as_ref()) && Path::new(named).is_file())
+    place::is_lock(Path::new(named))
+        || named.ends_with(".toml")
+        || (place::is_dockerfile(named.as_ref()) && Path::new(named).is_file())
 }
 
 /// What Docker would call the image, if that can be told from how it was named.

@@ -35,13 +35,15 @@ RUN pip install -i $INDEX a && git clone https://me:$HF_TOKEN@h.test/r.git
         "X=ghp_madeUp3456789012",
         "TOKENIZERS_PARALLELISM=off",
     ];
-    let said =
-        project.mlimg(&format!("init --from Dockerfile --build-arg {}", arguments.join(" --build-arg "))).exits(0);
+    let init = || project.mlimg(&format!("init --from Dockerfile --build-arg {}", arguments.join(" --build-arg ")));
+    let refused = init().exits(2).says(&["line 5: ENV AUTH would put a secret into the image"]);
+    project.write("Dockerfile", dockerfile.replace("ENV AUTH", "# ").replace("LABEL", "# "));
+    let said = refused.stderr + &init().exits(0).stderr;
     let manifest = project.read("app.toml");
-    assert!(!(said.stderr + &manifest).contains("madeUp"), "{manifest}");
+    assert!(!(said + &manifest).contains("madeUp"), "{manifest}");
     crate::support::contains(
         &manifest,
-        &["https://me:${HF_TOKEN}@h.test/r.git", "https://h.test/simple", "A035C8", "PARALLELISM = \"off\""],
+        &["https://me:mlimg-secret-INDEX-stand-in@h.test/simple", "A035C8", "PARALLELISM = \"off\""],
     );
 }
 

@@ -11,11 +11,22 @@ impl Stage {
     /// `origin` has the context, or what `--from` names.
     pub fn copy(&mut self, at: &Instruction, origin: Transfer) -> Result<()> {
         let (is_add, shared) = (at.keyword == "ADD", ["chown", "chmod", "link", "exclude"]);
-        at.allow_flags(&[&shared[..], if is_add { &["checksum", "unpack", "keep-git-dir"] } else { &["from", "parents"] }].concat())?;
-        let switch = |name| at.flag(name).map(|value| value.to_lowercase().parse::<bool>()).transpose().with_context(|| format!("--{name}"));
+        at.allow_flags(
+            &[&shared[..], if is_add { &["checksum", "unpack", "keep-git-dir"] } else { &["from", "parents"] }]
+                .concat(),
+        )?;
+        let switch = |name| {
+            at.flag(name)
+                .map(|value| value.to_lowercase().parse::<bool>())
+                .transpose()
+                .with_context(|| format!("--{name}"))
+        };
         ensure!(switch("keep-git-dir")? != Some(true), "mlimg cannot keep `--keep-git-dir`; use `git clone` in a RUN");
         let mut words = at.json().unwrap_or_else(|| at.words());
-        let to = words.pop().filter(|_| !words.is_empty()).with_context(|| format!("{} takes a source and a destination", at.keyword))?;
+        let to = words
+            .pop()
+            .filter(|_| !words.is_empty())
+            .with_context(|| format!("{} takes a source and a destination", at.keyword))?;
         let common = Transfer {
             to: self.absolute(&self.expand(at, &to)?),
             owner: at.flag("chown").map(|owner| self.expand(at, owner)).transpose()?.filter(|owner| !owner.is_empty()),
@@ -38,13 +49,24 @@ impl Stage {
             if !path.contains("://") && !path.starts_with("git@") {
                 files.from.push(path);
             } else if is_add {
-                others.push(self.download(at, &path, Transfer { unpack: unpack.unwrap_or(false), ..common.clone() })?);
+                others.push(self.download(
+                    at,
+                    &path,
+                    Transfer { unpack: unpack.unwrap_or(false), ..common.clone() },
+                )?);
             } else {
                 bail!("COPY takes no URL; use ADD");
             }
         }
-        ensure!(at.flag("checksum").is_none() || (files.from.is_empty() && others.len() == 1), "--checksum goes with one URL");
-        Some(files).filter(|files| !files.from.is_empty()).into_iter().chain(others).try_for_each(|copy| self.add_copy(at, copy))
+        ensure!(
+            at.flag("checksum").is_none() || (files.from.is_empty() && others.len() == 1),
+            "--checksum goes with one URL"
+        );
+        Some(files)
+            .filter(|files| !files.from.is_empty())
+            .into_iter()
+            .chain(others)
+            .try_for_each(|copy| self.add_copy(at, copy))
     }
 
     fn download(&mut self, at: &Instruction, address: &str, mut copy: Transfer) -> Result<Transfer> {
@@ -59,7 +81,9 @@ impl Stage {
             copy.from.extend((!folder.is_empty()).then(|| folder.to_owned()));
         } else {
             let keys = [("url", WebUrl::foreign(url)?.to_string().into()), ("unpack", false.into())];
-            copy.source = Some(self.add_source("download", keys.into_iter().chain(checksum.map(|hash| ("sha256", hash.into()))))?);
+            copy.source = Some(
+                self.add_source("download", keys.into_iter().chain(checksum.map(|hash| ("sha256", hash.into()))))?,
+            );
             copy.from = vec!["*".into()];
             copy.mode = copy.mode.or(if copy.unpack { None } else { Some("600".parse()?) });
         }

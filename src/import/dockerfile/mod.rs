@@ -44,7 +44,8 @@ pub fn read(dockerfile: &Path, manifest: &Path, flags: &DockerFlags) -> Result<M
         ..Transfer::default()
     };
     let (globals, texts, stages, secrets, declared) = Default::default();
-    let mut reader = Reader { flags, manifest, context, other_base: flags.base.clone(), globals, texts, stages, secrets, declared };
+    let mut reader =
+        Reader { flags, manifest, context, other_base: flags.base.clone(), globals, texts, stages, secrets, declared };
     let usage = |error| Problem::usage(format!("{}: {error:#}", dockerfile.display()));
     let target = reader.target(&content).map_err(usage)?;
     let (mut all, mut todo) = (BTreeMap::new(), BTreeSet::from([target]));
@@ -53,7 +54,10 @@ pub fn read(dockerfile: &Path, manifest: &Path, flags: &DockerFlags) -> Result<M
         todo.extend(&stage.needs);
         let path = if position == target { manifest.to_owned() } else { folder.join(reader.file_of(position)) };
         let lines = stage.steps.iter().map(|(line, step)| (step.name.clone(), *line)).collect();
-        all.insert(path, Imported { dockerfile: dockerfile.to_owned(), text: stage.to_toml(position == target)?, lines });
+        all.insert(
+            path,
+            Imported { dockerfile: dockerfile.to_owned(), text: stage.to_toml(position == target)?, lines },
+        );
     }
     let unused = flags.arguments.keys().filter(|name| !reader.declared.contains(*name)).cloned().collect();
     Ok(Manifests { all, secrets: reader.secrets, unused })
@@ -71,9 +75,9 @@ struct Reader<'a> {
     flags: &'a DockerFlags,
     manifest: &'a Path,
     context: Transfer,
-/// `--base`, until the first image has been read, which is the one below the target.
-other_base: Option<String>,
-/// What comes before the first `FROM`.
+    /// `--base`, until the first image has been read, which is the one below the target.
+    other_base: Option<String>,
+    /// What comes before the first `FROM`.
     globals: Stage,
     texts: Vec<Text>,
     /// Those that the target needs, by position.
@@ -84,7 +88,9 @@ other_base: Option<String>,
 
 /// Only the innermost line is named.
 fn at_line<T>(line: usize, result: Result<T>) -> Result<T> {
-    result.map_err(|error| if error.to_string().starts_with("line ") { error } else { error.context(format!("line {line}")) })
+    result.map_err(
+        |error| if error.to_string().starts_with("line ") { error } else { error.context(format!("line {line}")) },
+    )
 }
 
 impl Reader<'_> {
@@ -115,7 +121,7 @@ impl Reader<'_> {
             bail!("line {line}: {what} would put a secret into the image; use the ARG in the RUN that needs it");
         }
         ensure!(!format!("{:?}", stage.image).contains(STAND_IN_START), "a secret would be in the image's settings");
-        
+
         Ok(target)
     }
 
@@ -124,7 +130,9 @@ impl Reader<'_> {
             ("FROM", _) => {
                 let name = match &it.words()[..] {
                     [_] => format!("stage-{}", self.texts.len()),
-                    [_, word, name] if word.eq_ignore_ascii_case("as") => name.to_lowercase().parse::<crate::source::Name>()?.to_string(),
+                    [_, word, name] if word.eq_ignore_ascii_case("as") => {
+                        name.to_lowercase().parse::<crate::source::Name>()?.to_string()
+                    }
                     _ => bail!("write FROM IMAGE, or FROM IMAGE AS NAME"),
                 };
                 self.texts.push(Text { name, from: it, body: Vec::new() });
@@ -169,12 +177,15 @@ impl Reader<'_> {
         if let Some(earlier) = self.texts[..position].iter().rposition(|text| text.name.eq_ignore_ascii_case(&named)) {
             return Ok(Stage { has_own_cmd: false, ..self.stage(earlier)? });
         }
-        
+
         let base = self.other_base.take().unwrap_or(named);
         let hint = || format!("`{}` is no image; it may need a --build-arg, or --base", from.words()[0]);
         let mut stage = Stage { base: base.parse::<Location>().with_context(hint)?.to_string(), ..Stage::default() };
         stage.image.rules = Some(Rules::Docker);
-        stage.image.platform = from.flag("platform").map(|platform| self.globals.exact(from, platform)?.parse()).transpose()?;
+        stage.image.platform = from
+            .flag("platform")
+            .map(|name| anyhow::Ok(toml::Value::from(self.globals.exact(from, name)?).try_into()?))
+            .transpose()?;
         stage.image.triggered = self.flags.triggers.get(&stage.base).cloned().unwrap_or_default();
         stage.image.on_build = stage.image.triggered.clone();
         Ok(stage)
@@ -219,7 +230,8 @@ impl Reader<'_> {
     fn declare(&mut self, stage: &mut Stage, it: &Instruction) -> Result<()> {
         it.allow_flags(&[])?;
         for word in it.words() {
-            let (name, default) = word.split_once('=').map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
+            let (name, default) =
+                word.split_once('=').map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
             ensure!(!name.is_empty(), "an ARG has no name");
             let value = match (self.flags.arguments.get(name), default) {
                 (Some(given), _) => Some(given.clone()),

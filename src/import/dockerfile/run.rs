@@ -13,14 +13,16 @@ use crate::transfer::Transfer;
 /// The options of one `--mount`, each by the first of its names.
 pub type Mount = BTreeMap<&'static str, String>;
 
-const OPTIONS: &str = "type from source|src target|dst|destination id env required uid gid mode sharing size rw|readwrite ro|readonly";
+const OPTIONS: &str =
+    "type from source|src target|dst|destination id env required uid gid mode sharing size rw|readwrite ro|readonly";
 
 impl Stage {
     pub fn mounts_of(&self, at: &Instruction) -> Result<Vec<Mount>> {
         let option = |text: &str| {
             let (name, value) = text.split_once('=').unwrap_or((text, "true"));
             let names = OPTIONS.split(' ').find(|names| names.split('|').any(|known| known.eq_ignore_ascii_case(name)));
-            let name = names.and_then(|names| names.split('|').next()).with_context(|| format!("a mount has no `{name}`"))?;
+            let name =
+                names.and_then(|names| names.split('|').next()).with_context(|| format!("a mount has no `{name}`"))?;
             // The ID of a cache means nothing here, and may have any variable.
             Ok((name, if ["target", "id"].contains(&name) { self.expand(at, value)? } else { self.exact(at, value)? }))
         };
@@ -29,7 +31,13 @@ impl Stage {
 
     /// Each mount comes with the context, or with what its `from` names. `secrets` has the names of the build arguments
     /// that are secret, and `given` the IDs of those for mounts.
-    pub fn run(&mut self, at: &Instruction, mounts: Vec<(Mount, Transfer)>, secrets: &BTreeSet<String>, given: &BTreeSet<String>) -> Result<()> {
+    pub fn run(
+        &mut self,
+        at: &Instruction,
+        mounts: Vec<(Mount, Transfer)>,
+        secrets: &BTreeSet<String>,
+        given: &BTreeSet<String>,
+    ) -> Result<()> {
         at.allow_flags(&["mount", "network", "security"])?;
         ensure!(at.flag("security").is_none_or(|mode| mode == "sandbox"), "mlimg cannot keep `--security=insecure`");
         let mut step = self.next_step(at)?;
@@ -47,7 +55,10 @@ impl Stage {
             self.mount(&mut step, &mount, origin, given)?;
         }
         let texts = || step.env.values().chain(step.mounts.iter().flat_map(|mount| &mount.text));
-        let used = secrets.iter().chain(given).filter(|name| step.is_recorded() && texts().any(|text| text.contains(&stand_in(name))));
+        let used = secrets
+            .iter()
+            .chain(given)
+            .filter(|name| step.is_recorded() && texts().any(|text| text.contains(&stand_in(name))));
         step.secrets = used.map(|name| name.parse()).collect::<Result<_>>()?;
         step.command = at.json();
         if step.command.is_none() {
@@ -55,7 +66,12 @@ impl Stage {
             step.run = Some(match &at.documents[..] {
                 [only] if only.opener == at.rest && only.text().starts_with("#!") => {
                     let to = "/run/mlimg-script".to_owned();
-                    step.mounts.push(Transfer { to: to.clone(), text: Some(only.text()), mode: Some("755".parse()?), ..Transfer::default() });
+                    step.mounts.push(Transfer {
+                        to: to.clone(),
+                        text: Some(only.text()),
+                        mode: Some("755".parse()?),
+                        ..Transfer::default()
+                    });
                     to
                 }
                 [only] if only.opener == at.rest => only.text(),
@@ -73,7 +89,9 @@ impl Stage {
             let owner = Some(format!("{}:{}", get("uid").unwrap_or("0"), get("gid").unwrap_or("0")));
             anyhow::Ok(Transfer { owner, mode: Some(get("mode").unwrap_or(mode).parse()?), ..transfer })
         };
-        let files = || anyhow::Ok(Transfer { to: to()?, from: get("source").map(str::to_owned).into_iter().collect(), ..origin });
+        let files = || {
+            anyhow::Ok(Transfer { to: to()?, from: get("source").map(str::to_owned).into_iter().collect(), ..origin })
+        };
         match get("type").unwrap_or("bind") {
             "bind" => step.mounts.push(files()?),
             "cache" if get("from").is_some() => step.mounts.push(files()?),
@@ -86,7 +104,10 @@ impl Stage {
                     ensure!(get("required").is_none_or(|required| required == "false"), "it needs `--secret id={id}`");
                     return Ok(());
                 }
-                ensure!(step.is_recorded(), "a step sees only a stand-in for a secret, which is of no use without a network");
+                ensure!(
+                    step.is_recorded(),
+                    "a step sees only a stand-in for a secret, which is of no use without a network"
+                );
                 step.env.extend(get("env").map(str::parse).transpose()?.map(|name| (name, stand_in(id))));
                 if get("target").is_some() || get("env").is_none() {
                     let to = to().unwrap_or(format!("/run/secrets/{id}"));

@@ -25,10 +25,12 @@ pub fn masked(name: &str, value: &str, is_given: bool) -> Option<String> {
     if value.contains(STAND_IN_START) {
         return None;
     }
-    let Some((mut url, login)) = Url::parse(value).ok().filter(|url| url.scheme() != "ssh").zip(Login::in_url(value)) else {
+    let Some((mut url, login)) = Url::parse(value).ok().filter(|url| url.scheme() != "ssh").zip(Login::in_url(value))
+    else {
         let has_login = value.contains("http") && text::redact(value) != value;
         return (has_login || looks_secret(name, value, is_given)).then(|| stand_in(name));
     };
-    if login.password.is_empty() { url.set_username(&stand_in(name)) } else { url.set_password(Some(&stand_in(name))) }.ok()?;
+    if login.password.is_empty() { url.set_username(&stand_in(name)) } else { url.set_password(Some(&stand_in(name))) }
+        .ok()?;
     Some(url.into())
 }

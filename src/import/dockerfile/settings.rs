@@ -20,7 +20,9 @@ impl Stage {
             "MAINTAINER" => drop(self.image.labels.insert("maintainer".into(), at.rest.clone())),
             "USER" => self.image.user = Some(self.expand(at, &at.rest)?),
             "STOPSIGNAL" => self.image.stop_signal = Some(self.exact(at, &at.rest)?.parse()?),
-            "SHELL" => self.image.shell = Some(at.json().filter(|words| !words.is_empty()).context("SHELL takes a JSON list")?),
+            "SHELL" => {
+                self.image.shell = Some(at.json().filter(|words| !words.is_empty()).context("SHELL takes a JSON list")?)
+            }
             "CMD" => (self.image.cmd, self.has_own_cmd) = (Some(self.command(at)), true),
             "ENTRYPOINT" => {
                 self.image.entrypoint = Some(self.command(at));
@@ -45,7 +47,8 @@ impl Stage {
                 }
             }
             "ONBUILD" => {
-                let is_allowed = |inner: &Instruction| !["ONBUILD", "FROM", "MAINTAINER"].contains(&inner.keyword.as_str());
+                let is_allowed =
+                    |inner: &Instruction| !["ONBUILD", "FROM", "MAINTAINER"].contains(&inner.keyword.as_str());
                 ensure!(syntax::parse(&at.whole())?.iter().all(is_allowed), "ONBUILD cannot take that instruction");
                 self.image.on_build.push(at.whole());
             }
@@ -55,7 +58,8 @@ impl Stage {
     }
 
     fn command(&self, at: &Instruction) -> Vec<String> {
-        at.json().unwrap_or_else(|| [self.image.shell.clone().unwrap_or(vec![SHELL.into()]), vec![at.rest.clone()]].concat())
+        at.json()
+            .unwrap_or_else(|| [self.image.shell.clone().unwrap_or(vec![SHELL.into()]), vec![at.rest.clone()]].concat())
     }
 
     /// `A=1 B=2`, or the older `A 1`. All are expanded with the values from before the line.
@@ -69,8 +73,16 @@ impl Stage {
         let pairs = written.into_iter().map(|(name, value)| Ok((self.exact(at, name)?, self.expand(at, value)?)));
         for (name, value) in pairs.collect::<Result<Vec<_>>>()? {
             let key = format!("{} {name}", at.keyword);
-            if value.contains(STAND_IN_START) { self.leaks.insert(key, at.line) } else { self.leaks.remove(&key) };
-            if at.keyword == "ENV" { self.image.env.insert(name.parse()?, value) } else { self.image.labels.insert(name, value) };
+            if value.contains(STAND_IN_START) {
+                self.leaks.insert(key, at.line)
+            } else {
+                self.leaks.remove(&key)
+            };
+            if at.keyword == "ENV" {
+                self.image.env.insert(name.parse()?, value)
+            } else {
+                self.image.labels.insert(name, value)
+            };
         }
         Ok(())
     }
@@ -93,7 +105,9 @@ fn healthcheck(at: &Instruction) -> Result<Healthcheck> {
         _ => bail!("HEALTHCHECK takes NONE, or CMD and a command"),
     };
     // Zero means the default.
-    let flag = |name| at.flag(name).filter(|value| value.contains(|c: char| ('1'..='9').contains(&c)) || !value.starts_with('0'));
+    let flag = |name| {
+        at.flag(name).filter(|value| value.contains(|c: char| ('1'..='9').contains(&c)) || !value.starts_with('0'))
+    };
     let time = |name| flag(name).map(str::parse).transpose().map_err(anyhow::Error::msg);
     Ok(Healthcheck {
         command,

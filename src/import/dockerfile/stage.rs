@@ -53,7 +53,8 @@ impl Stage {
 
     /// For a word that has to be known before the base is.
     pub fn exact(&self, at: &Instruction, word: &str) -> Result<String> {
-        let value = Expander { escape: at.escape, has_quotes: true, look_up: &|name| self.look_up(name, true) }.expand(word)?;
+        let value =
+            Expander { escape: at.escape, has_quotes: true, look_up: &|name| self.look_up(name, true) }.expand(word)?;
         ensure!(!value.contains(START), "`{word}` depends on a variable of the base; set it with ARG or ENV");
         ensure!(!value.contains(STAND_IN_START), "`{word}` holds a secret, which only a RUN can use");
         Ok(value)
@@ -62,7 +63,8 @@ impl Stage {
     /// It ends in a slash if `path` can only be a folder.
     pub fn absolute(&self, path: &str) -> String {
         let folder = self.image.workdir.as_ref().map_or(WORKDIR, |folder| folder.as_str());
-        let full = if path.starts_with('/') || path.starts_with(START) { path.to_owned() } else { format!("{folder}/{path}") };
+        let full =
+            if path.starts_with('/') || path.starts_with(START) { path.to_owned() } else { format!("{folder}/{path}") };
         let plain = match full.contains(START) {
             true => full.trim_end_matches("/.").to_owned(),
             false => format!("/{}", files::plain(full.as_ref()).display()),

@@ -26,7 +26,8 @@ pub struct Document {
 
 impl Document {
     fn opened_by(word: &str) -> Option<Self> {
-        let name = word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<")?.trim_start_matches(['-', ' ']);
+        let name =
+            word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<")?.trim_start_matches(['-', ' ']);
         let name = name.replace(['"', '\'', '\\'], "");
         (!name.is_empty() && !name.contains('<')).then(|| Self { opener: word.into(), name, written: String::new() })
     }
@@ -107,7 +108,9 @@ fn escape_of(content: &str) -> Result<char> {
             ("escape", "`") => escape = '`',
             ("escape", "\\") | ("check", _) => {}
             ("syntax", frontend) if frontend.contains("docker/dockerfile") => {}
-            (name @ ("escape" | "syntax"), value) => bail!("line {}: mlimg cannot keep the {name} `{value}`", position + 1),
+            (name @ ("escape" | "syntax"), value) => {
+                bail!("line {}: mlimg cannot keep the {name} `{value}`", position + 1)
+            }
             _ => break,
         }
     }
@@ -119,14 +122,17 @@ pub fn parse(content: &str) -> Result<Vec<Instruction>> {
     let says_something = |(_, text): &(usize, &str)| !text.trim().is_empty() && !text.trim_start().starts_with('#');
     while let Some((line, mut part)) = lines.find(says_something) {
         let mut text = String::new();
-        while let Some(start) = part.trim_end_matches([' ', '\t']).strip_suffix(escape).filter(|start| !start.ends_with(escape)) {
+        while let Some(start) =
+            part.trim_end_matches([' ', '\t']).strip_suffix(escape).filter(|start| !start.ends_with(escape))
+        {
             text += start;
             part = lines.find(says_something).map_or("", |(_, text)| text);
         }
         let mut instruction = split(line, escape, &(text + part)).with_context(|| format!("line {line}"))?;
         for document in &mut instruction.documents {
             loop {
-                let (_, text) = lines.next().with_context(|| format!("line {line}: `{}` never ends", document.opener))?;
+                let (_, text) =
+                    lines.next().with_context(|| format!("line {line}: `{}` never ends", document.opener))?;
                 if document.plain(text) == document.name {
                     break;
                 }

@@ -59,7 +59,9 @@ impl Expander<'_> {
         let is_braced = letters.next_if_eq(&'{').is_some();
         let name: String = match letters.next_if(|first| "@*#?-$!".contains(*first)) {
             Some(special) => special.into(),
-            None if letters.peek().is_some_and(char::is_ascii_digit) => std::iter::from_fn(|| letters.next_if(char::is_ascii_digit)).collect(),
+            None if letters.peek().is_some_and(char::is_ascii_digit) => {
+                std::iter::from_fn(|| letters.next_if(char::is_ascii_digit)).collect()
+            }
             None => std::iter::from_fn(|| letters.next_if(|c| c.is_alphanumeric() || *c == '_')).collect(),
         };
         if name.is_empty() {
@@ -84,7 +86,9 @@ impl Expander<'_> {
                 let new = if end == '/' { self.until(letters, "}", depth + 1)?.0 } else { String::new() };
                 match value {
                     Value::Unset => Ok(String::new()),
-                    Value::Set(value) if !value.contains(START) && !pattern.contains(START) => edit(&value, sign, is_greedy, &pattern, &new),
+                    Value::Set(value) if !value.contains(START) && !pattern.contains(START) => {
+                        edit(&value, sign, is_greedy, &pattern, &new)
+                    }
                     _ => bail!("`${{{name}{sign}…}}` needs a value that the Dockerfile sets, and not its base"),
                 }
             }
@@ -129,7 +133,8 @@ fn edit(value: &str, sign: char, is_greedy: bool, pattern: &str, new: &str) -> R
     if sign == '/' {
         let (mut result, mut done) = (String::new(), 0);
         for start in &cuts {
-            let mut ends = cuts.iter().rev().take_while(|end| *end > start && *start >= done && (is_greedy || done == 0));
+            let mut ends =
+                cuts.iter().rev().take_while(|end| *end > start && *start >= done && (is_greedy || done == 0));
             if let Some(end) = ends.find(|end| pattern.matches(&value[*start..**end])) {
                 result.extend([&value[done..*start], new]);
                 done = *end;
@@ -140,7 +145,10 @@ fn edit(value: &str, sign: char, is_greedy: bool, pattern: &str, new: &str) -> R
     if is_greedy == (sign == '#') {
         cuts.reverse();
     }
-    let mut halves = cuts.into_iter().map(|cut| value.split_at(cut)).map(|(start, end)| if sign == '#' { (start, end) } else { (end, start) });
+    let mut halves = cuts
+        .into_iter()
+        .map(|cut| value.split_at(cut))
+        .map(|(start, end)| if sign == '#' { (start, end) } else { (end, start) });
     Ok(halves.find(|(cut, _)| pattern.matches(cut)).map_or(value, |(_, kept)| kept).into())
 }
 

@@ -243,3 +243,19 @@ pub fn ngc_traits() -> Files {
             "./nvfuser-0.2.23a0+6627725-py3.11.egg\n./looseversion-1.3.0-py3.11.egg\n",
         )
 }
+
+/// A small base with the machine's static busybox, and the account `app`.
+pub fn busybox(project: &Project) -> Layout {
+    let script = r#"mkdir root; cd root; mkdir -p usr/bin etc dev proc sys run home/app; mkdir -m 1777 tmp; ln -s usr/bin bin
+        cp "$(command -v busybox)" usr/bin; for name in $(busybox --list | grep -vx busybox); do ln -s busybox "usr/bin/$name"; done
+        printf 'root:x:0:0::/root:/bin/sh\napp:x:1000:1001::/home/app:/bin/sh\n' >etc/passwd
+        printf 'root:x:0:\napp:x:1001:\nextra:x:50:app\n' >etc/group; touch etc/hosts etc/hostname etc/resolv.conf"#;
+    project.shell(script).ok();
+    let mut tar = tar::Builder::new(Vec::new());
+    tar.follow_symlinks(false);
+    tar.append_dir_all(".", project.path("root")).unwrap();
+    fs::remove_dir_all(project.path("root")).unwrap();
+    let mut layout = Layout::empty(project).layer(Files::of(tar));
+    layout.config["config"] = json!({"Env": ["PATH=/bin", "OF_BASE=/of/base"], "Cmd": ["sh"]});
+    layout
+}

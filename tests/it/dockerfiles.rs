@@ -1,0 +1,149 @@
+//! `mlimg build Dockerfile`, and `init` from one. `like_buildah.rs` has the meaning of each instruction.
+
+use serde_json::json;
+
+use crate::need;
+use crate::support::images::{DEBIAN, Layout, busybox};
+use crate::support::servers::{Response, Server};
+use crate::support::wheels::Wheel;
+use crate::support::{Project, contains, git};
+
+fn on_busybox(project: &Project, body: &str) {
+    project.write("Dockerfile", format!("FROM oci:base\n{body}"));
+}
+
+#[test]
+fn one_command_locks_and_an_edit_records_only_what_it_affects() {
+    need!("busybox");
+    let project = Project::with_empty_store();
+    busybox(&project).save();
+    let web = Server::start(|request| Response::new(200, request.path.clone()));
+    let body = format!("ARG V=1\nRUN wget -qO /a {0}/a\nCOPY code /code\nRUN wget -qO /b {0}/b$V\n", web.url);
+    let asked = || Vec::from_iter(web.requests().into_iter().map(|request| request.path));
+    project.write("code", "one");
+    on_busybox(&project, &body);
+    project.mlimg("build Dockerfile --locked").exits(2).says(&["Dockerfile.lock does not exist"]);
+    let first = project.mlimg("build Dockerfile").ok();
+    assert_eq!(asked(), ["/a", "/b1"]);
+
+    project.write("Dockerfile", format!("\u{feff}# A comment.\n\nfrom oci:base\n{body}").replace('\n', "\r\n"));
+    assert_eq!(
+        [".", "Dockerfile .", "-f Dockerfile .", "Dockerfile.lock"]
+            .map(|it| project.mlimg(&format!("build --locked {it}")).ok()),
+        [&*first; 4]
+    );
+    project.write("code", "two");
+    project.mlimg("build Dockerfile.lock").exits(2).says(&["stale"]);
+    assert_ne!(project.mlimg("build Dockerfile").ok(), first);
+    assert!(asked().is_empty());
+
+    project.mlimg("build Dockerfile --build-arg V=2 --build-arg OTHER=1").exits(0).says(&["OTHER is not used"]);
+    assert_eq!(asked(), ["/b2"]);
+    assert_eq!(project.mlimg("run Dockerfile -- cat /b /code").ok(), "/b2two");
+    project.mlimg("build Dockerfile --locked").exits(2).says(&["stale"]);
+    project.mlimg("build Dockerfile.lock --build-arg V=3").exits(2).says(&["are for a Dockerfile"]);
+    project.mlimg("lock Dockerfile --build-arg V=2 --upgrade 1-run").ok();
+    assert_eq!(asked(), ["/a"]);
+}
+
+#[test]
+fn a_failure_names_its_line_and_costs_no_earlier_recording() {
+    need!("busybox");
+    let project = Project::with_empty_store();
+    busybox(&project).save();
+    let web = Server::start(|_| Response::new(200, "a"));
+    on_busybox(&project, &format!("RUN wget -qO /a {}/a\n\nRUN echo oops; exit 7", web.url));
+    project.mlimg("build Dockerfile").exits(1).says(&["Dockerfile: line 4", "exit code 7", "oops"]);
+    on_busybox(&project, &format!("RUN wget -qO /a {}/a\nCOPY --chown=nobody Dockerfile /", web.url));
+    project.mlimg("build Dockerfile").exits(1).says(&["line 3", "no account or group `nobody`"]);
+    assert_eq!(web.requests().len(), 1);
+    assert!(!project.path("Dockerfile.lock").exists());
+}
+
+#[test]
+fn the_bases_triggers_shell_user_and_folder_count() {
+    need!("busybox");
+    let project = Project::new();
+    let mut base = busybox(&project);
+    let config = &mut base.config["config"];
+    (config["OnBuild"], config["Shell"]) = (json!(["COPY given /tmp/", "ENV T=1"]), json!(["env", "S=2", "sh", "-c"]));
+    (config["User"], config["WorkingDir"]) = (json!("app"), json!("/tmp"));
+    base.save();
+    project.write("given", "0 ");
+    on_busybox(&project, "WORKDIR sub\nRUN echo $(cat ../given) $T $S $(id -u) $PWD >seen\nCMD cat seen");
+    project.mlimg("build Dockerfile -o oci:out").ok();
+    assert_eq!(project.mlimg("run").ok(), "0 1 2 1000 /tmp/sub");
+    let config = &Layout::read(&project.path("out")).config["config"];
+    assert_eq!((&config["OnBuild"], &config["Cmd"]), (&json!([]), &json!(["env", "S=2", "sh", "-c", "cat seen"])));
+    project.mlimg("build Dockerfile --locked").ok();
+    project.mlimg("init --from Dockerfile").ok();
+    project.mlimg("lock app.toml").exits(2).says(&["ONBUILD", "COPY given /tmp/"]);
+}
+
+#[test]
+fn what_cannot_be_kept_is_refused_by_its_line() {
+    let project = Project::new();
+    for (body, complaint) in [
+        ("RUN --mount=type=ssh true", "type `ssh`"),
+        ("RUN --security=insecure true", "insecure"),
+        ("RUN --device=gpu true", "--device"),
+        ("RUN --mount=type=secret,id=a,required true", "--secret id=a"),
+        ("ADD --keep-git-dir https://h.test/a.git /a", "--keep-git-dir"),
+        ("COPY --from=1 /a /a\nFROM b", "does not come before"),
+        ("COPY $HOME/a /a", "variable of the base"),
+        ("COPY absent /a", "no `absent`"),
+        ("ENV A=${HOME%/}", "not its base"),
+        ("ENV A=\"open", "quote"),
+        ("RUN <<EOF\ntrue", "never ends"),
+        ("EXPOSE http", "not a port"),
+        ("RNU true", "no instruction"),
+    ] {
+        project.write("Dockerfile", format!("FROM localhost:1/a\n{body}"));
+        project.mlimg("build Dockerfile").exits(2).says(&["Dockerfile: line 2", complaint]);
+    }
+    project.write("Dockerfile", "ARG BASE\nFROM $BASE");
+    project.mlimg("init --from Dockerfile").exits(2).says(&["line 2", "--build-arg"]);
+}
+
+#[test]
+fn init_gives_manifests_that_do_the_same() {
+    need!("git");
+    let project = Project::new();
+    let first = git::commit(&project, "tool", "mkdir docs; echo one >docs/version");
+    git::commit(&project, "tool", "echo two >docs/version");
+    [("a", "1"), ("a", "2")].iter().for_each(|(name, version)| Wheel::new(name, version).save(&project));
+    let (web, repositories) = (Server::folder(project.path("wheels")), git::serve(&project, None));
+    project.shell("mv git/tool git/tool.git").ok();
+    project.write("app/main.py", "import a, os; print(a.VERSION, os.getuid(), open('version').read(), end='')");
+    let dockerfile = format!(
+        r#"FROM scratch AS docs
+ADD {}/tool.git#{first}:docs /docs
+FROM replaced
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_INDEX=1 PIP_FIND_LINKS={}/
+RUN pip install a==1
+RUN pip install -U a && useradd -m -u 1234 me
+WORKDIR /app
+COPY --from=docs /docs .
+COPY --chown=me app .
+USER me
+CMD ["python3", "main.py"]"#,
+        repositories.url, web.url
+    );
+    project.write("Dockerfile", dockerfile);
+    project.mlimg(&format!("init --from Dockerfile --base oci:{}", DEBIAN.folder.display())).ok();
+    contains(&project.read("app.toml"), &["# From line 5.", "manifest = \"app.docs.toml\""]);
+    project.mlimg("build app.toml --verify --check").ok();
+    assert_eq!(project.mlimg("run").ok(), "2 1234 one");
+}
+
+#[test]
+fn an_ordinary_user_gets_the_same_digest() {
+    need!("root", "busybox", "newuidmap");
+    let project = Project::new();
+    busybox(&project).save();
+    let web = Server::start(|_| Response::new(200, "a"));
+    on_busybox(&project, &format!("USER app\nWORKDIR /w\nRUN wget -qO a {}/a; echo hello >/dev/stderr", web.url));
+    let digest = project.mlimg("build Dockerfile").ok();
+    project.shell("mkdir own; cp -r base Dockerfile own; chmod -R a+rX own").ok();
+    assert_eq!(project.as_ordinary_user(true, "umask 077; $MLIMG build Dockerfile").ok(), digest);
+}

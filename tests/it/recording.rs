@@ -1,0 +1,150 @@
+//! Steps with `network = "record"`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::need;
+use crate::support::images::{DEBIAN, busybox};
+use crate::support::servers::{Registry, Response, Server};
+use crate::support::wheels::{Wheel, noise};
+use crate::support::{Project, conda, debs, git, sha256};
+
+fn recorded(project: &Project, run: &str, rest: &str) {
+    let step = format!("[[step]]\nname = 'get'\nnetwork = 'record'\nshell = ['sh', '-ec']\nrun = '''{run}'''\n{rest}");
+    project.write("app.toml", format!("base.image = 'oci:base'\n{step}"));
+}
+
+fn small() -> Project {
+    let project = Project::with_empty_store();
+    busybox(&project).save();
+    project
+}
+
+/// Its answer is the number in the counter.
+fn changing() -> (Server, Arc<AtomicUsize>) {
+    let counter = Arc::new(AtomicUsize::new(1));
+    let shared = counter.clone();
+    (Server::start(move |_| Response::new(200, shared.load(Ordering::Relaxed).to_string())), counter)
+}
+
+#[test]
+fn responses_come_from_their_server_a_bundle_or_the_cache_and_never_changed() {
+    need!("busybox", "docker-registry");
+    let (mut project, (web, counter)) = (small(), changing());
+    recorded(&project, &format!("wget -qO /data {}/data", web.url), "");
+    let registry = Registry::start(&project, None);
+    let cache = format!("--cache {}/cache", registry.host);
+    let digest = project.mlimg(&format!("build app.toml {cache}")).ok();
+    assert!(project.read("app.lock").contains(&sha256(b"1")));
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build app.lock").ok(), digest);
+    project.mlimg("bundle app.lock -o app.bundle").ok();
+
+    counter.store(2, Ordering::Relaxed);
+    project.mlimg("cache prune --keep-days 0").ok();
+    assert_eq!(project.mlimg("build app.lock --offline --check").ok(), digest);
+    project.empty_the_store();
+    project.mlimg("build app.lock").exits(1).says(&["/data cannot be had", "lock --upgrade"]);
+    assert_eq!(project.mlimg(&format!("build app.lock --check {cache}")).ok(), digest);
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build --bundle app.bundle").ok(), digest);
+    project.mlimg("outdated app.toml").exits(1).says(&["step get"]);
+    project.mlimg("lock app.toml --upgrade").ok();
+    assert_eq!(project.mlimg("run app.lock -- cat /data").ok(), "2");
+}
+
+#[test]
+fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
+    need!("busybox");
+    let (project, (web, _)) = (small(), changing());
+    recorded(&project, &format!("wget -qO /a {}/first || true", web.url), "");
+    project.mlimg("lock app.toml").ok();
+    project.write(
+        "other.lock",
+        project.read("app.lock").replace("first || true", "second || true").replace("app.toml", "absent.toml"),
+    );
+    web.requests();
+    project.mlimg("build other.lock --locked").exits(1).says(&["/second, which was not recorded"]);
+    assert!(web.requests().is_empty());
+
+    recorded(&project, &format!("wget -qO /a {}/$(cat /proc/sys/kernel/random/uuid)", web.url), "");
+    project.mlimg("lock app.toml").exits(1).says(&["does not replay", "was not recorded"]);
+    recorded(&project, &format!("wget -qO /a {}/a; cat /proc/sys/kernel/random/uuid >/random", web.url), "");
+    project.mlimg("lock app.toml").exits(0).says(&["differ", "delete: /random"]);
+    recorded(&project, "cp $SSL_CERT_FILE /kept.pem", "");
+    project.mlimg("lock app.toml").exits(1).says(&["/kept.pem holds the proxy's certificate"]);
+}
+
+#[test]
+fn secrets_cookies_and_signatures_are_stored_nowhere() {
+    need!("busybox");
+    let mut project = small();
+    let web = Server::start(|request| match (request.path.as_str(), request.header("authorization")) {
+        ("/file", "Bearer madeUpToken1") => Response::new(302, "").with("Location", "/signed?sig=madeUp2"),
+        ("/signed?sig=madeUp2", _) => Response::new(200, "weights").with("Set-Cookie", "madeUp3"),
+        ("/echo?token=madeUpToken1", _) => Response::new(200, "madeUpToken1"),
+        _ => Response::new(401, ""),
+    });
+    let get = format!(
+        r#"echo $TOKEN; wget -qO /a --header "Authorization: Bearer $TOKEN" {0}/file; wget -qO- {0}/echo?token=$TOKEN"#,
+        web.url
+    );
+    recorded(&project, &get, "secrets = ['TOKEN']");
+    project.mlimg("lock app.toml").exits(2).says(&["needs the secret TOKEN"]);
+    project.variables.push(("TOKEN", "madeUpToken1".into()));
+    project.shell("$MLIMG build app.toml --verbose 2>said").ok();
+
+    let mounted = format!("RUN --mount=type=secret,id=it TOKEN=$(cat /run/secrets/it); {get}");
+    project.write("Dockerfile", format!("FROM oci:base\n{mounted}\nARG TOKEN\nRUN {get}"));
+    let digest = project.shell("$MLIMG build Dockerfile --secret id=it,env=TOKEN --build-arg TOKEN 2>>said").ok();
+    assert_eq!(project.shell("grep -rl madeUp . || :").ok(), "");
+    project.variables.clear();
+    assert_eq!(project.mlimg("build Dockerfile --locked --check").ok(), digest);
+    assert_eq!(project.inside("cat /a; ls /run"), "weights");
+
+    recorded(&project, "echo $TOKEN >/leak", "secrets = ['TOKEN']");
+    project.mlimg("lock app.toml").exits(1).says(&["/leak holds the secret TOKEN"]);
+}
+
+/// Each asks for an HTTPS address, which the mirrors lead to a loopback server.
+#[test]
+fn real_clients_record_and_replay_to_the_same_bytes() {
+    need!("git", "dpkg-scanpackages", "micromamba");
+    let mut project = Project::new();
+    project.manifest(&DEBIAN.folder, "[apt]\npackages = ['curl', 'wget', 'git', 'npm', 'python3-venv']");
+    project.mlimg("build app.toml -o oci:base").ok();
+    git::commit(&project, "tool", "echo one >version");
+    ["a", "b"].iter().for_each(|name| Wheel::new(name, "1").save_in(&project, "web/wheels"));
+    project.write("web/large", noise(1, 3 << 20));
+    project.share_uv("web");
+    debs::deb(&project, "small", "1", "", "echo deb >deb", "");
+    debs::publish(&project);
+    conda::Package::new("c", "1", &[]).file("share/c", "conda").save(&project);
+    project.write("package/package.json", r#"{"name": "n", "version": "1.0.0"}"#);
+    project.shell(r#"tar -czf web/n.tgz package; cp "$(command -v micromamba)" web"#).ok();
+    let servers = [
+        ("web", Server::folder(project.path("web"))),
+        ("git", git::serve(&project, None)),
+        ("apt", Server::folder(project.path("repository"))),
+        ("conda", conda::serve(&project)),
+    ];
+    let mirrors = servers.iter().map(|(name, server)| format!("'https://{name}.test' = '{}'\n", server.url));
+    project.write("settings.toml", format!("[mirrors]\n{}", mirrors.collect::<String>()));
+    let dockerfile = r#"FROM oci:base
+WORKDIR /w
+RUN curl -fsSO https://web.test/large && curl -fsSr 1-4 https://web.test/large >part && wget -q https://web.test/uv https://web.test/micromamba
+RUN git clone https://git.test/tool
+RUN rm /etc/apt/sources.list*/* /etc/apt/sources.list; echo 'deb [trusted=yes] https://apt.test ./' >/etc/apt/sources.list; apt-get update && apt-get install -y small
+RUN python3 -m venv env && env/bin/pip install --no-index -f https://web.test/wheels/ a && env/bin/python -c 'import a, json.tool'
+RUN chmod +x uv micromamba && ./uv pip install -p env --no-index -f https://web.test/wheels/ b
+RUN ./micromamba create -qyp /w/conda --override-channels -c https://conda.test/conda-forge c
+RUN npm install https://web.test/n.tgz"#;
+    project.write("Dockerfile", dockerfile);
+    let built = project.mlimg("build Dockerfile").exits(0);
+    assert!(!built.stderr.contains("differ"), "{}", built.stderr);
+    let look = "env/bin/python -c 'import a, b'; git -C tool status -s; cat tool/version /deb conda/share/c; ls node_modules; wc -c <part";
+    assert_eq!(project.inside(look), "one\ndeb\ncondan\n4");
+    project.mlimg("bundle Dockerfile -o app.bundle").ok();
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build --bundle app.bundle").ok(), built.stdout);
+}
