@@ -40,7 +40,7 @@ impl Pair {
         let root = self.buildah(&format!("mount {}", self.buildah(&format!("from -q {image}")).ok())).ok();
         let mut all = BTreeMap::new();
         for entry in walkdir::WalkDir::new(&root).min_depth(1).into_iter().map(Result::unwrap) {
-            let (path, status) = (entry.path().strip_prefix(&root).unwrap(), entry.metadata().unwrap());
+            let (path, status) = (entry.path().strip_prefix(&root).unwrap(), entry.path().symlink_metadata().unwrap());
             let content = match entry.file_type() {
                 kind if kind.is_symlink() => format!("-> {:?}", entry.path().read_link().unwrap()),
                 kind if kind.is_file() && status.len() < 9999 => {

@@ -125,7 +125,7 @@ fn real_clients_record_and_replay_to_the_same_bytes() {
     let servers = [
         ("web", Server::folder(project.path("web"))),
         ("git", git::serve(&project, None)),
-        ("apt", Server::folder(project.path("repository"))),
+        ("apt", Server::folder(project.path("repo"))),
         ("conda", conda::serve(&project)),
     ];
     let mirrors = servers.iter().map(|(name, server)| format!("'https://{name}.test' = '{}'\n", server.url));
@@ -137,7 +137,7 @@ RUN git clone https://git.test/tool
 RUN rm /etc/apt/sources.list*/* /etc/apt/sources.list; echo 'deb [trusted=yes] https://apt.test ./' >/etc/apt/sources.list; apt-get update && apt-get install -y small
 RUN python3 -m venv env && env/bin/pip install --no-index -f https://web.test/wheels/ a && env/bin/python -c 'import a, json.tool'
 RUN chmod +x uv micromamba && ./uv pip install -p env --no-index -f https://web.test/wheels/ b
-RUN ./micromamba create -qyp /w/conda --override-channels -c https://conda.test/conda-forge c
+RUN ./micromamba create -qyp /w/conda --override-channels -c https://conda.test c
 RUN npm install https://web.test/n.tgz"#;
     project.write("Dockerfile", dockerfile);
     let built = project.mlimg("build Dockerfile").exits(0);
