@@ -98,6 +98,13 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
 
+def serve() -> str:
+    """Serves the working folder until the program ends."""
+    server = Server(("127.0.0.1", 0), Files)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
 def index(wheels: Path) -> str:
     """Serves the wheels until the program ends, with hashes and metadata as is usual."""
     shutil.rmtree("simple", ignore_errors=True)
@@ -111,6 +118,4 @@ def index(wheels: Path) -> str:
         link = f"{wheel.name}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
         with open(folder / "index.html", "a") as page:
             page.write(f'<a href="{link}" data-core-metadata="true">{wheel.name}</a>')
-    server = Server(("127.0.0.1", 0), Files)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"http://127.0.0.1:{server.server_port}/simple"
+    return f"{serve()}/simple"

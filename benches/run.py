@@ -16,6 +16,7 @@ from pathlib import Path
 
 import chart
 import prefix
+import recording
 import scale
 import wheels
 from harness import RESULTS, run
@@ -41,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
-    parts = ["wheels", "docker", "buildah", "pigz", "conda", "scale"]
+    parts = ["wheels", "docker", "buildah", "pigz", "conda", "recording", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
@@ -70,6 +71,8 @@ def main() -> None:
         Path("chart.svg").write_text(drawing)
     if "conda" not in skipped:
         prefix.measure()
+    if "recording" not in skipped:
+        recording.measure()
     if "scale" not in skipped:
         scale.measure()
 
