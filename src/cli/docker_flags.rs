@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
+use crate::image::Location;
 use crate::util::{Problem, text};
 use crate::workflow::dockerfiles::Given;
 
@@ -20,6 +21,9 @@ pub struct DockerArguments {
     /// The folder that it copies from [default: the lock's, else .]
     #[arg(long, value_name = "DIR")]
     context: Option<PathBuf>,
+    /// An image or a folder in the place of the stage or image NAME; may be repeated
+    #[arg(long, value_name = "NAME=docker-image://IMAGE|NAME=DIR")]
+    build_context: Vec<String>,
     /// A token for `RUN --mount=type=secret`, used only while recording; may be repeated
     #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]")]
     secret: Vec<String>,
@@ -34,7 +38,20 @@ impl DockerArguments {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),
             None => Some((text.clone(), std::env::var(text).ok()?)),
         };
+        let (mut images, mut folders) = (BTreeMap::new(), BTreeMap::new());
+        for flag in &self.build_context {
+            let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
+            match value.strip_prefix("docker-image://") {
+                Some(image) => drop(images.insert(name.to_lowercase(), image.parse::<Location>()?.to_string())),
+                None if Path::new(value).is_dir() => drop(folders.insert(name.to_lowercase(), value.into())),
+                None => bail!(Problem::usage(
+                    "--build-context takes NAME=docker-image://IMAGE, or NAME and a folder that exists"
+                )),
+            }
+        }
         Ok(Given {
+            images,
+            folders,
             context: self.context.clone(),
             target: self.target.clone(),
             base: self.base.clone(),

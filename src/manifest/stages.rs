@@ -37,6 +37,11 @@ pub struct DockerFlags {
     /// With stand-ins for secrets.
     #[serde(skip_serializing_if = "is_default")]
     pub arguments: BTreeMap<String, String>,
+    /// What `--build-context` puts in the place of a stage or an image, by that one's name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub images: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub folders: BTreeMap<String, PathBuf>,
     /// The `ONBUILD` lines of each base that has any.
     #[serde(skip_serializing_if = "is_default")]
     pub triggers: BTreeMap<String, Vec<String>>,

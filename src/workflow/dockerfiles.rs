@@ -18,6 +18,8 @@ pub struct Given {
     pub target: Option<String>,
     pub base: Option<String>,
     pub arguments: BTreeMap<String, String>,
+    pub images: BTreeMap<String, String>,
+    pub folders: BTreeMap<String, PathBuf>,
     /// By ID.
     pub secrets: BTreeMap<String, String>,
 }
@@ -25,7 +27,7 @@ pub struct Given {
 #[derive(Clone)]
 pub struct Dockerfile {
     path: PathBuf,
-    /// Its context starts at the working folder.
+    /// Its folders start at the working folder.
     pub flags: DockerFlags,
     /// The values behind the stand-ins, by name.
     pub secrets: BTreeMap<String, String>,
@@ -43,10 +45,12 @@ impl Dockerfile {
     ) -> Self {
         let (mut flags, mut secrets) = (locked.cloned().unwrap_or_default(), BTreeMap::new());
         flags.context = locked.map_or(".".into(), |locked| folder.join(&locked.context));
+        flags.folders.values_mut().for_each(|path| *path = folder.join(&path));
         flags.platform = platform.or(flags.platform).or(Some(Platform::HOST));
         if let Some(given) = given {
             flags.context = given.context.clone().unwrap_or(flags.context);
             (flags.target, flags.base, secrets) = (given.target.clone(), given.base.clone(), given.secrets.clone());
+            (flags.images, flags.folders) = (given.images.clone(), given.folders.clone());
             flags.secrets.extend(given.secrets.keys().cloned());
             flags.arguments.retain(|_, value| value.contains(STAND_IN_START));
             for (name, value) in &given.arguments {
@@ -80,6 +84,10 @@ impl Dockerfile {
 
     /// For the lock in `folder`.
     pub fn locked_flags(&self, folder: &Path) -> Result<DockerFlags> {
-        Ok(DockerFlags { context: files::relative_to(folder, &self.flags.context)?, ..self.flags.clone() })
+        let mut flags = self.flags.clone();
+        for path in flags.folders.values_mut().chain([&mut flags.context]) {
+            *path = files::relative_to(folder, path)?;
+        }
+        Ok(flags)
     }
 }

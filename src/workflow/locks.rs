@@ -128,7 +128,7 @@ fn note_need(store: &Store, path: &Path, lock: &Lock) -> Result<()> {
 fn refuse_flags(file: &Path, given: Option<&Given>) -> Result<()> {
     if given.is_some_and(|given| *given != Given::default()) {
         bail!(Problem::usage(format!(
-            "--build-arg, --target, --secret, --base and a context are for a Dockerfile, which {} is not",
+            "--build-arg, --target, --secret, --base and contexts are for a Dockerfile, which {} is not",
             file.display()
         )));
     }

@@ -72,7 +72,7 @@ fn the_bases_triggers_shell_user_and_folder_count() {
     project.write("given", "0 ");
     on_busybox(&project, "WORKDIR sub\nRUN echo $(cat ../given) $T $S $(id -u) $PWD >seen\nCMD cat seen");
     project.mlimg("build Dockerfile -o oci:out").ok();
-    assert_eq!(project.mlimg("run").ok(), "0 1 2 1000 /tmp/sub");
+    assert_eq!(project.mlimg("run -- cat seen").ok(), "0 1 2 1000 /tmp/sub");
     let config = &Layout::read(&project.path("out")).config["config"];
     assert_eq!((&config["OnBuild"], &config["Cmd"]), (&json!([]), &json!(["env", "S=2", "sh", "-c", "cat seen"])));
     project.mlimg("build Dockerfile --locked").ok();
@@ -89,7 +89,7 @@ fn what_cannot_be_kept_is_refused_by_its_line() {
         ("RUN --device=gpu true", "--device"),
         ("RUN --mount=type=secret,id=a,required true", "--secret id=a"),
         ("ADD --keep-git-dir https://h.test/a.git /a", "--keep-git-dir"),
-        ("COPY --from=1 /a /a\nFROM b", "does not come before"),
+        ("COPY --from=1 /a /a", "does not come before"),
         ("COPY $HOME/a /a", "variable of the base"),
         ("COPY absent /a", "no `absent`"),
         ("ENV A=${HOME%/}", "not its base"),
@@ -133,7 +133,7 @@ CMD ["python3", "main.py"]"#,
     project.mlimg(&format!("init --from Dockerfile --base oci:{}", DEBIAN.folder.display())).ok();
     contains(&project.read("app.toml"), &["# From line 5.", "manifest = \"app.docs.toml\""]);
     project.mlimg("build app.toml --verify --check").ok();
-    assert_eq!(project.mlimg("run").ok(), "2 1234 one");
+    assert_eq!(project.mlimg("run -- python3 main.py").ok(), "2 1234 one");
 }
 
 #[test]
@@ -146,4 +146,19 @@ fn an_ordinary_user_gets_the_same_digest() {
     let digest = project.mlimg("build Dockerfile").ok();
     project.shell("mkdir own; cp -r base Dockerfile own; chmod -R a+rX own").ok();
     assert_eq!(project.as_ordinary_user(true, "umask 077; $MLIMG build Dockerfile").ok(), digest);
+}
+
+#[test]
+fn a_build_context_replaces_a_stage_or_an_image() {
+    need!("busybox");
+    let project = Project::new();
+    busybox(&project).save();
+    project.write("more/file", "one");
+    let copies = "COPY --from=Tools /etc/group /g\nCOPY --from=more file /f";
+    project.write("Dockerfile", format!("FROM localhost:1/a AS tools\nRUN false\nFROM localhost:1/b\n{copies}"));
+    let images = ["tools", "localhost:1/b"].map(|name| format!("--build-context {name}=docker-image://oci:base"));
+    let digest = project.mlimg(&format!("build Dockerfile {} --build-context more=more", images.join(" "))).ok();
+    assert_eq!(project.mlimg("run -- sh -c 'cmp /g /etc/group && cat /f'").ok(), "one");
+    assert_eq!(project.mlimg("build Dockerfile.lock").ok(), digest);
+    project.mlimg("build Dockerfile --build-context more=absent").exits(2).says(&["a folder that exists"]);
 }

@@ -13,6 +13,8 @@ use crate::support::{Project, has};
 
 const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/buildah/bin/buildah");
 
+const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/podman5/lib/podman");
+
 struct Pair(Project);
 
 impl Pair {
@@ -20,6 +22,12 @@ impl Pair {
         let project = has(&[PROGRAM, "root", "busybox"]).then(Project::with_empty_store)?;
         busybox(&project).save();
         project.write("policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
+        // It insists on netavark, though isolation by chroot never runs that.
+        project.write(
+            "containers.conf",
+            "[network]\nnetwork_backend = 'netavark'\n[engine]\nhelper_binaries_dir = ['HELPERS']"
+                .replace("HELPERS", HELPERS),
+        );
         let script = "mkdir -p context/dir/inner context/dir/empty context/other; cd context; echo a >a.txt; echo b >b.txt
             echo tool >dir/tool; chmod 750 dir/tool; echo c >dir/inner/c.log; echo d >dir/inner/d.txt; chmod 700 dir/inner
             ln -s tool dir/link; echo o >other/o.txt; echo s >other/s.env; echo k >other/keep.env; chown 7:7 b.txt
@@ -32,7 +40,7 @@ impl Pair {
         let storage = r#"--root "$PWD/buildah" --runroot "$PWD/buildah-run" --storage-driver vfs"#;
         let (command, rest) = arguments.split_once(' ').unwrap();
         let policy = if ["build", "from"].contains(&command) { "--signature-policy policy.json" } else { "" };
-        self.0.shell(&format!("'{PROGRAM}' {storage} {command} {policy} {rest}"))
+        self.0.shell(&format!("CONTAINERS_CONF=containers.conf '{PROGRAM}' {storage} {command} {policy} {rest}"))
     }
 
     /// A line for each file and setting. buildah unpacks both images.

@@ -160,7 +160,8 @@ impl Reader<'_> {
 
     fn stage(&mut self, position: usize) -> Result<Stage> {
         if !self.stages.contains_key(&position) {
-            let Text { from, body, .. } = self.texts[position].clone();
+            let Text { name, from, mut body } = self.texts[position].clone();
+            body.retain(|_| !self.flags.images.contains_key(&name));
             let mut stage = at_line(from.line, self.start(position, &from))?;
             let triggers = syntax::parse(&std::mem::take(&mut stage.image.on_build).join("\n"))?;
             for it in triggers.into_iter().map(|it| Instruction { line: from.line, ..it }).chain(body) {
@@ -173,7 +174,13 @@ impl Reader<'_> {
 
     fn start(&mut self, position: usize, from: &Instruction) -> Result<Stage> {
         from.allow_flags(&["platform"])?;
-        let named = self.globals.exact(from, &from.words()[0])?;
+        let (own, written) = (&self.texts[position].name, self.globals.exact(from, &from.words()[0])?);
+        let names = [own.clone(), written.to_lowercase()];
+        ensure!(
+            !names.iter().any(|name| self.flags.folders.contains_key(name)),
+            "a folder of --build-context is only for `--from`"
+        );
+        let named = names.iter().find_map(|name| self.flags.images.get(name)).cloned().unwrap_or(written);
         if let Some(earlier) = self.texts[..position].iter().rposition(|text| text.name.eq_ignore_ascii_case(&named)) {
             return Ok(Stage { has_own_cmd: false, ..self.stage(earlier)? });
         }
@@ -215,6 +222,11 @@ impl Reader<'_> {
     /// Where files come from: the context, an earlier stage, or an image.
     fn origin(&mut self, position: usize, stage: &mut Stage, from: Option<&String>) -> Result<Transfer> {
         let Some(from) = from.filter(|from| !from.is_empty()) else { return Ok(self.context.clone()) };
+        if let Some(folder) = self.flags.folders.get(&from.to_lowercase()) {
+            let context = Some(files::relative_to(&files::folder_of(self.manifest), folder)?);
+            return Ok(Transfer { context, ..Transfer::default() });
+        }
+        let from = self.flags.images.get(&from.to_lowercase()).unwrap_or(from);
         let source = match from.parse().ok().or_else(|| self.position_of(from)) {
             Some(other) => {
                 ensure!(other < position, "the stage {from} does not come before this one");

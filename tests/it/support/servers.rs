@@ -57,7 +57,8 @@ impl Response {
             return Self::new(
                 200,
                 names.map(|name| format!("<a href=\"{}\">x</a>", name.replace('+', "%2B"))).collect::<String>(),
-            );
+            )
+            .with("Content-Type", "text/html");
         }
         let Ok(bytes) = std::fs::read(path) else { return Self::new(404, "") };
         let Some((first, last)) =
