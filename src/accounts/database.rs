@@ -106,10 +106,12 @@ impl Accounts {
             Some(group) => id(&self.group, group)?,
             None => account.and_then(|account| account.number(PRIMARY_GROUP)).unwrap_or(0),
         };
+        let others = self.group.0.iter().filter(is_member).filter_map(|row| row.number(ID));
         Ok(Identity {
             uid,
             gid,
-            groups: self.group.0.iter().filter(is_member).filter_map(|row| row.number(ID)).collect(),
+            // Engines list the primary group too, so that a setgid program cannot shed it.
+            groups: std::iter::once(gid).chain(others.filter(|other| *other != gid)).collect(),
             home: account.map_or("/", |account| account.get(HOME)).to_owned(),
         })
     }

@@ -162,3 +162,23 @@ fn a_build_context_replaces_a_stage_or_an_image() {
     assert_eq!(project.mlimg("build Dockerfile.lock").ok(), digest);
     project.mlimg("build Dockerfile --build-context more=absent").exits(2).says(&["a folder that exists"]);
 }
+
+/// buildah departs from Docker's manual in these, so `like_buildah.rs` cannot have them.
+#[test]
+fn the_escape_directive_exclusions_and_scripts_are_as_in_docker() {
+    need!("busybox");
+    let project = Project::new();
+    busybox(&project).save();
+    ["dir/inner/a.log", "dir/inner/b"].iter().for_each(|path| project.write(path, ""));
+    let text = r#"# escape=`
+FROM oci:base
+ENV A=c:\dir
+COPY --exclude=inner/*.log dir /less
+RUN <<EOF
+#!/bin/awk -f
+BEGIN { print ENVIRON["A"] >"/script" }
+EOF"#;
+    project.write("Dockerfile", text);
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /script; ls /less/inner"), "c:\\dir\nb");
+}

@@ -40,7 +40,7 @@ impl Pair {
         let storage = r#"--root "$PWD/buildah" --runroot "$PWD/buildah-run" --storage-driver vfs"#;
         let (command, rest) = arguments.split_once(' ').unwrap();
         let policy = if ["build", "from"].contains(&command) { "--signature-policy policy.json" } else { "" };
-        self.0.shell(&format!("CONTAINERS_CONF=containers.conf '{PROGRAM}' {storage} {command} {policy} {rest}"))
+        self.0.shell(&format!("CONTAINERS_CONF=$PWD/containers.conf '{PROGRAM}' {storage} {command} {policy} {rest}"))
     }
 
     /// A line for each file and setting. buildah unpacks both images.
@@ -86,7 +86,7 @@ impl Pair {
         self.0.write("Dockerfile", &text);
         let ours =
             self.0.shell(&format!("rm -rf out Dockerfile.lock; $MLIMG build -f Dockerfile context {flags} -o oci:out"));
-        let options = "-q --isolation chroot --format docker --identity-label=false";
+        let options = "-q --isolation chroot --format docker --identity-label=false --ulimit nofile=1024 --ulimit nproc=4096";
         let theirs = self.buildah(&format!("build {options} {flags} -f Dockerfile -t theirs context"));
         assert_eq!(ours.code == 0, theirs.code == 0, "\n{text}\nmlimg: {}\nbuildah: {}", ours.stderr, theirs.stderr);
         if ours.code == 0 {
@@ -125,7 +125,7 @@ ENV LEGACY some words
 RUN cat /a.txt >/after; \
 # A comment.
 
-    printenv MODE OLD QUOTED SINGLE ESCAPED FALLBACK LEGACY PATH LIBPATH >>/after
+    env | grep -E '^(MODE|OLD|QUOTED|SINGLE|ESCAPED|FALLBACK|LEGACY|PATH|LIBPATH)=' | sort >>/after
 LABEL a="b c" mode=$MODE"#
 
     arguments_have_scopes: "--build-arg GIVEN=yes --build-arg LOSES=given" r#"ARG FROM=BASE_IMAGE
@@ -152,10 +152,6 @@ $WHO
 ONE
 	$WHO
 	TWO
-RUN <<EOF
-#!/bin/awk -f
-BEGIN { print "awk" >"/script" }
-EOF
 COPY <<'EOF' /literal
 $WHO "quoted"
 EOF
@@ -184,7 +180,7 @@ COPY *.txt other /glob/
 COPY b.txt /renamed
 COPY --chown=app:extra --chmod=640 dir/inner /owned/new/
 COPY --chown=12 a.txt /numbered
-COPY --exclude=inner/*.log dir /less
+COPY --exclude=**/*.log dir /less
 COPY --parents dir/inner/d.txt /parents/
 COPY ["a.txt", "/with space/"]
 COPY dir/tool /bin
@@ -228,7 +224,7 @@ STOPSIGNAL SIGINT
 HEALTHCHECK --interval=1m30s --retries=2 CMD curl -f localhost
 ONBUILD ENV LATER=1"#
 
-    another_escape: "" "# escape=`\nfrom BASE_IMAGE\nENV A=c:\\dir `\n B=1\nrun printenv A B `\n >/a"
+    another_escape: "" "# escape=`\nfrom BASE_IMAGE\nENV A=dir `\n B=1\nrun env | grep ^[AB]= | sort `\n >/a"
 }
 
 #[test]

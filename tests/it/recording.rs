@@ -7,7 +7,7 @@ use crate::need;
 use crate::support::images::{DEBIAN, busybox};
 use crate::support::servers::{Registry, Response, Server};
 use crate::support::wheels::{Wheel, noise};
-use crate::support::{Project, conda, debs, git, sha256};
+use crate::support::{Project, debs, git, sha256};
 
 fn recorded(project: &Project, run: &str, rest: &str) {
     let step = format!("[[step]]\nname = 'get'\nnetwork = 'record'\nshell = ['sh', '-ec']\nrun = '''{run}'''\n{rest}");
@@ -119,14 +119,19 @@ fn real_clients_record_and_replay_to_the_same_bytes() {
     project.share_uv("web");
     debs::deb(&project, "small", "1", "", "echo deb >deb", "");
     debs::publish(&project);
-    conda::Package::new("c", "1", &[]).file("share/c", "conda").save(&project);
+    project.write("c/info/index.json", r#"{"name": "c", "version": "1", "build": "0", "build_number": 0}"#);
+    project.write("c/info/files", "share/c");
+    project.write("c/share/c", "conda");
+    let channel = r#"mkdir -p web/noarch; tar -cjf web/noarch/c-1-0.tar.bz2 -C c info share
+        echo "{\"packages\": {\"c-1-0.tar.bz2\": $(cat c/info/index.json)}}" >web/noarch/repodata.json"#;
+    project.shell(channel).ok();
     project.write("package/package.json", r#"{"name": "n", "version": "1.0.0"}"#);
     project.shell(r#"tar -czf web/n.tgz package; cp "$(command -v micromamba)" web"#).ok();
     let servers = [
         ("web", Server::folder(project.path("web"))),
         ("git", git::serve(&project, None)),
         ("apt", Server::folder(project.path("repo"))),
-        ("conda", conda::serve(&project)),
+        
     ];
     let mirrors = servers.iter().map(|(name, server)| format!("'https://{name}.test' = '{}'\n", server.url));
     project.write("settings.toml", format!("[mirrors]\n{}", mirrors.collect::<String>()));
@@ -134,10 +139,10 @@ fn real_clients_record_and_replay_to_the_same_bytes() {
 WORKDIR /w
 RUN curl -fsSO https://web.test/large && curl -fsSr 1-4 https://web.test/large >part && wget -q https://web.test/uv https://web.test/micromamba
 RUN git clone https://git.test/tool
-RUN rm /etc/apt/sources.list*/* /etc/apt/sources.list; echo 'deb [trusted=yes] https://apt.test ./' >/etc/apt/sources.list; apt-get update && apt-get install -y small
+RUN echo 'deb [trusted=yes] https://apt.test ./' >/etc/apt/sources.list; apt-get update && apt-get install -y small
 RUN python3 -m venv env && env/bin/pip install --no-index -f https://web.test/wheels/ a && env/bin/python -c 'import a, json.tool'
 RUN chmod +x uv micromamba && ./uv pip install -p env --no-index -f https://web.test/wheels/ b
-RUN ./micromamba create -qyp /w/conda --override-channels -c https://conda.test c
+RUN ./micromamba create -yp /w/conda --override-channels -c https://web.test c
 RUN npm install https://web.test/n.tgz"#;
     project.write("Dockerfile", dockerfile);
     let built = project.mlimg("build Dockerfile").exits(0);
