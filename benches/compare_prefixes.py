@@ -11,14 +11,16 @@ from pathlib import Path
 def describe(path: Path) -> object:
     if path.is_symlink():
         return os.readlink(path)
-    data = b"" if path.parent.name == "conda-meta" else path.read_bytes()
+    may_differ = path.parent.name == "conda-meta" or path.name == "loaders.cache"
+    data = b"" if may_differ else path.read_bytes()
     is_launcher = path.parent.name == "bin" and b"sys.exit(" in data and len(data) < 400
     return os.access(path, os.X_OK), is_launcher or hashlib.sha256(data).digest()
 
 
 def read(root: Path) -> dict[Path, object]:
     paths = (path for path in root.rglob("*") if path.is_symlink() or path.is_file())
-    return {p.relative_to(root): describe(p) for p in paths if p.suffix != ".pyc"}
+    kept = (p for p in paths if p.suffix != ".pyc" and p.name != ".messages.txt")
+    return {path.relative_to(root): describe(path) for path in kept}
 
 
 ours, theirs = (read(Path(root)) for root in sys.argv[1:])

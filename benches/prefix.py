@@ -40,6 +40,10 @@ def measure() -> None:
     record(CASE, "micromamba, tar and pigz", sorted(peer() for _ in range(3))[1])
     record("Conda image, MB", "micromamba", peers.size("peer"))
 
+    # Link scripts need the prefix at its real path.
+    create = "micromamba create -qy -p /opt/conda --offline -f explicit.txt"
+    run("rm -rf root; mkdir -p root/opt")
+    run(f"unshare -m sh -ec 'mount --bind root/opt /opt; {create}'")
     compare = Path(__file__).with_name("compare_prefixes.py")
     run("rm -rf ours; mkdir ours; mlimg run -- tar -cC /opt/conda . | tar -xC ours")
     run(f"python3 '{compare}' ours root/opt/conda")
