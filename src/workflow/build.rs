@@ -1,6 +1,7 @@
 //! Locks if need be, builds, checks, and only then writes, loads and pushes.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, bail};
 use indicatif::HumanBytes;
@@ -131,6 +132,7 @@ impl Request<'_> {
     fn build_and_deliver(&self, machine: &mut Machine, lock: &Lock, folder: &Path) -> Result<(Digest, EarlyCopies)> {
         // zstd layers are made last, from the others.
         let (store, is_final) = (machine.store, lock.image.compression != Some(Codec::Zstd));
+        let is_building = &AtomicBool::new(true);
         std::thread::scope(|scope| {
             let mut listen = || {
                 let (sender, layers) = std::sync::mpsc::channel();
@@ -143,8 +145,10 @@ impl Request<'_> {
             }
             let layout =
                 if let Some(FileForm::Layout { folder, .. }) = self.output { Some((folder, listen())) } else { None };
-            let copier = layout.map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers)));
+            let copier = layout
+                .map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building)));
             let digest = build(machine, lock, folder, self.user.as_ref());
+            is_building.store(false, Ordering::Relaxed);
             machine.listeners.clear();
             let digest = digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))?;
             Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))

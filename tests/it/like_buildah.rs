@@ -86,7 +86,8 @@ impl Pair {
         self.0.write("Dockerfile", &text);
         let ours =
             self.0.shell(&format!("rm -rf out Dockerfile.lock; $MLIMG build -f Dockerfile context {flags} -o oci:out"));
-        let options = "-q --isolation chroot --format docker --identity-label=false --ulimit nofile=1024 --ulimit nproc=4096";
+        let options =
+            "-q --isolation chroot --format docker --identity-label=false --ulimit nofile=1024 --ulimit nproc=4096";
         let theirs = self.buildah(&format!("build {options} {flags} -f Dockerfile -t theirs context"));
         assert_eq!(ours.code == 0, theirs.code == 0, "\n{text}\nmlimg: {}\nbuildah: {}", ours.stderr, theirs.stderr);
         if ours.code == 0 {

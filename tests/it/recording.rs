@@ -131,7 +131,6 @@ fn real_clients_record_and_replay_to_the_same_bytes() {
         ("web", Server::folder(project.path("web"))),
         ("git", git::serve(&project, None)),
         ("apt", Server::folder(project.path("repo"))),
-        
     ];
     let mirrors = servers.iter().map(|(name, server)| format!("'https://{name}.test' = '{}'\n", server.url));
     project.write("settings.toml", format!("[mirrors]\n{}", mirrors.collect::<String>()));
