@@ -40,7 +40,9 @@ impl Pair {
         let storage = r#"--root "$PWD/buildah" --runroot "$PWD/buildah-run" --storage-driver vfs"#;
         let (command, rest) = arguments.split_once(' ').unwrap();
         let policy = if ["build", "from"].contains(&command) { "--signature-policy policy.json" } else { "" };
-        self.0.shell(&format!("CONTAINERS_CONF=$PWD/containers.conf '{PROGRAM}' {storage} {command} {policy} {rest}"))
+        // It keeps cache mounts in TMPDIR.
+        let variables = r#"TMPDIR="$PWD" CONTAINERS_CONF="$PWD/containers.conf""#;
+        self.0.shell(&format!("{variables} '{PROGRAM}' {storage} {command} {policy} {rest}"))
     }
 
     /// A line for each file and setting. buildah unpacks both images.
@@ -156,9 +158,9 @@ ONE
 COPY <<'EOF' /literal
 $WHO "quoted"
 EOF
+CMD serve $PORT
 SHELL ["/bin/env", "FROM_SHELL=1", "/bin/sh", "-c"]
-RUN echo $FROM_SHELL >/shell
-CMD serve $PORT"#
+RUN echo $FROM_SHELL >/shell"#
 
     users_and_folders: "" r#"FROM BASE_IMAGE
 RUN mkdir -m 777 /out
