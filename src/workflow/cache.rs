@@ -1,6 +1,7 @@
 //! Checking the store, and what pruning it keeps.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -54,7 +55,7 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let manifests = named(&NAMING);
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
-    let locks = store.recall_all::<PathBuf>("needed").into_iter().flat_map(|path| Lock::read(&path));
+    let locks = store.recall_all::<OsString>("needed").into_iter().flat_map(|path| Lock::read(path.as_ref()));
     let responses = locks.flat_map(|lock| Vec::from_iter(lock.responses().filter_map(Response::blob))).collect();
     let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
     blobs

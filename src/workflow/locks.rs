@@ -1,5 +1,6 @@
 //! From a manifest or a lockfile to a lock that is fresh.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -57,7 +58,7 @@ impl Project {
             lock.write(&self.path)?;
             tracing::info!("Wrote {}", self.path.display());
         }
-        machine.store.remember("attempt", &std::path::absolute(&self.path)?, &new_attempt()?)?;
+        machine.store.remember("attempt", &whole_name(&self.path)?, &new_attempt()?)?;
         note_need(machine.store, &self.path, &lock)?;
         Ok(lock)
     }
@@ -107,12 +108,13 @@ impl Project {
     /// What was recorded is used again until a lock is written, but not for an upgrade.
     fn attempt(&self, store: &Store, upgrade: &Upgrade) -> Result<Digest> {
         let is_plain = matches!(upgrade, Upgrade::Named(names) if names.is_empty());
-        if is_plain {
-            store.memoize("attempt", &std::path::absolute(&self.path)?, |_| true, new_attempt)
-        } else {
-            new_attempt()
-        }
+        if is_plain { store.memoize("attempt", &whole_name(&self.path)?, |_| true, new_attempt) } else { new_attempt() }
     }
+}
+
+/// A `PathBuf` that is not UTF-8 cannot be serialized.
+fn whole_name(path: &Path) -> Result<OsString> {
+    Ok(std::path::absolute(path)?.into())
 }
 
 fn new_attempt() -> Result<Digest> {
@@ -121,7 +123,7 @@ fn new_attempt() -> Result<Digest> {
 
 /// So that `cache prune` keeps the lock's responses, which may be had nowhere else.
 fn note_need(store: &Store, path: &Path, lock: &Lock) -> Result<()> {
-    let path = std::path::absolute(path)?;
+    let path = whole_name(path)?;
     if lock.responses().next().is_some() { store.remember("needed", &path, &path) } else { Ok(()) }
 }
 

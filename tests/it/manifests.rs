@@ -18,7 +18,7 @@ fn errors_point_at_the_line() {
         ),
         ("[pip]\nindex = \"https://me:s3cret@a.example:port/\"", &["app.toml:4", "https://***@a.example"]),
         ("[pip]\nrequirements = [\"absent.txt\"]", &["absent.txt"]),
-        ("image = \"debian\"", &["either `image`, or `bootstrap = true`"]),
+        ("image = \"debian\"", &["either `image`, `manifest`, or `bootstrap = true`"]),
         ("[[step]]\nrun = \"make\"", &["app.toml:3", "missing key `name`"]),
         ("[[step]]\nname = \"a\"\nrun = \"make\"\nsources = [\"gone\"]", &["the step a", "no [source.gone]"]),
         ("[[step]]\nname = \"a\"\nrun = \"make\"\ntimeout = \"soon\"", &["app.toml:6", "not a time limit"]),
