@@ -14,9 +14,11 @@ const SETTINGS: &[(&str, &str)] = &[
     ("no_proxy", "localhost"),
     ("NO_PROXY", "localhost"),
     ("NODE_USE_ENV_PROXY", "1"),
-    // These requests depend on the day, or on tokens that expire.
+    // These requests depend on the day, on random IDs, or on tokens that expire.
+    ("DO_NOT_TRACK", "1"),
     ("HF_HUB_DISABLE_TELEMETRY", "1"),
     ("HF_HUB_DISABLE_XET", "1"),
+    ("ORT_DISABLE_TELEMETRY", "1"),
     ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
     ("npm_config_audit", "false"),
     ("npm_config_update_notifier", "false"),

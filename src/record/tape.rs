@@ -108,8 +108,15 @@ impl<'a> Tape<'a> {
             self.used_known.store(true, Ordering::Relaxed);
             return fetch(self.machine, known).map(|()| (*known).clone());
         }
+        // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
+        let whole = Asked { method: Method::GET.to_string(), ..asked.clone() };
+        if let Some(known) = self.known.get(&whole).filter(|_| request.method == Method::HEAD) {
+            self.used_known.store(true, Ordering::Relaxed);
+            return Ok(Response { request: asked, sha256: None, ..(*known).clone() });
+        }
         let Some(secrets) = &self.secrets else {
-            let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says";
+            let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says; \
+                if this is a program's telemetry or its check for updates, turn that off";
             bail!(Problem::failed(format!("it asked for {asked}, which was not recorded")).hint(hint));
         };
         self.used_network.store(true, Ordering::Relaxed);

@@ -106,6 +106,19 @@ fn secrets_cookies_and_signatures_are_stored_nowhere() {
     project.mlimg("lock app.toml").exits(1).says(&["/leak holds the secret TOKEN"]);
 }
 
+#[test]
+fn a_recorded_get_also_answers_a_head() {
+    let (project, (web, _)) = (Project::new(), changing());
+    let ask = format!("r.urlopen(r.Request('{}/a', method='GET')).headers['Content-Length']", web.url);
+    let run = format!(r#"python3 -c "import urllib.request as r; print({ask})" >/length"#);
+    project.manifest(&DEBIAN.folder, &format!("[[step]]\nname = 'get'\nnetwork = 'record'\nrun = '''{run}'''"));
+    project.mlimg("lock app.toml").ok();
+    project
+        .write("other.lock", project.read("app.lock").replace("='GET'", "='HEAD'").replace("app.toml", "absent.toml"));
+    assert!(project.read("other.lock").contains("='HEAD'"));
+    assert_eq!(project.mlimg("run other.lock -- cat /length").ok(), "1");
+}
+
 /// Each asks for an HTTPS address, which the mirrors lead to a loopback server.
 #[test]
 fn real_clients_record_and_replay_to_the_same_bytes() {
