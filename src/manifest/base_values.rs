@@ -24,14 +24,14 @@ fn fill_within(depth: usize, mut rest: &str, base: &Image) -> Result<String> {
     ensure!(depth > 0, "variables are nested more than {DEEPEST} deep");
     let mut result = String::new();
     while let Some((before, after)) = rest.split_once(START) {
-        let mut open = 1;
-        let end = after.find(|letter| {
-            open += i32::from(letter == '{') - i32::from(letter == '}');
-            open == 0
-        });
-        let (inside, after) = after.split_at(end.with_context(|| format!("`{START}{after}` has no closing brace"))?);
-        let (name, operation) = inside.split_at(inside.find([':', '-', '+']).unwrap_or(inside.len()));
+        let (inside, after) = until_closed(after)?;
+        let (name, operation) = match inside.strip_prefix('{') {
+            Some(braced) => until_closed(braced)?,
+            None => inside.split_at(inside.find([':', '-', '+']).unwrap_or(inside.len())),
+        };
         let value = match name {
+            // `${base.{TEXT}:-other}` asks whether a whole text comes out empty.
+            _ if inside.starts_with('{') => Some(fill_within(depth - 1, name, base)?),
             "WorkingDir" | "User" => Some(base.setting(name)),
             _ => base.environment().remove(name),
         };
@@ -44,7 +44,18 @@ fn fill_within(depth: usize, mut rest: &str, base: &Image) -> Result<String> {
             (Some(("+", _)), None) => String::new(),
             _ => bail!("`{START}{inside}}}` takes only `-`, `:-`, `+` and `:+` after its name"),
         };
-        rest = &after[1..];
+        rest = after;
     }
     Ok(result + rest)
+}
+
+/// What comes before and after the brace that closes one which is open at the start.
+fn until_closed(text: &str) -> Result<(&str, &str)> {
+    let mut open = 1;
+    let end = text.find(|letter| {
+        open += i32::from(letter == '{') - i32::from(letter == '}');
+        open == 0
+    });
+    let end = end.with_context(|| format!("`{START}{text}` has no closing brace"))?;
+    Ok((&text[..end], &text[end + 1..]))
 }

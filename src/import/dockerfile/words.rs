@@ -100,7 +100,9 @@ impl Expander<'_> {
 fn choose(name: &str, value: Value, has_colon: bool, sign: char, word: String) -> Result<String> {
     let of_base = |base_name: &str| {
         ensure!(sign != '?', "{name} needs a value: {word}");
-        ensure!(word.matches('{').count() == word.matches('}').count(), "the braces in `{word}` do not match");
+        for text in [base_name, &word] {
+            ensure!(text.matches('{').count() == text.matches('}').count(), "the braces in `{text}` do not match");
+        }
         Ok(format!("{START}{base_name}{}{sign}{word}}}", if has_colon { ":" } else { "" }))
     };
     let value = match value {
@@ -111,7 +113,7 @@ fn choose(name: &str, value: Value, has_colon: bool, sign: char, word: String) -
             match inside.split_once('}') {
                 None if !inside.contains([':', '-', '+']) => return of_base(inside),
                 Some((first, rest)) if !first.contains('{') && !rest.starts_with(START) => Some(value),
-                _ => bail!("whether {name} is empty depends on the base; give it a plain value"),
+                _ => return of_base(&format!("{{{value}}}")),
             }
         }
         Value::Set(value) => Some(value).filter(|value| !(has_colon && value.is_empty())),
