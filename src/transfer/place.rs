@@ -48,12 +48,14 @@ impl Destination<'_> {
     fn contents(&self, store: &Store, pack: File) -> Result<(Vec<(PathBuf, Packed)>, bool)> {
         let all = pack::read(pack)?;
         let (mut found, mut is_single) = (Vec::new(), all.len() == 1);
-        for (path, packed) in all {
+        for (path, mut packed) in all {
             let (is_file, inner) =
                 (path.iter().nth(1) == Some(FILE.as_ref()), path.iter().skip(2).collect::<PathBuf>());
             let unpacked = (is_file && self.transfer.unpack).then(|| packed.unpacked(store)).transpose();
             let unpacked = unpacked.with_context(|| format!("cannot unpack {}", inner.display()))?.flatten();
             is_single &= is_file && unpacked.is_none();
+            // As in Docker, an archive's members keep their modes.
+            packed.entry = self.with_mode(packed.entry);
             found.extend(unpacked.unwrap_or_else(|| [(inner, packed)].into()));
         }
         Ok((found, is_single))
@@ -66,14 +68,15 @@ impl Destination<'_> {
         let (top, mut entries) = (PathBuf::from(tree.resolve(&self.to)?), Entries::new());
         if !is_renamed && (self.is_mount || !is_folder(&self.to)) {
             let stated = contents.first().filter(|(inner, _)| self.is_mount && inner == Path::new(""));
-            let mut entry = stated.map_or(Entry::new("", Kind::Folder, 0o755), |(_, packed)| packed.entry.clone());
-            entry = if self.is_mount { self.changed(entry) } else { self.owned(entry) };
+            let new = Entry::new("", Kind::Folder, 0o755);
+            let new = if self.is_mount { self.with_mode(new) } else { new };
+            let entry = self.owned(stated.map_or(new, |(_, packed)| packed.entry.clone()));
             ensure!(self.is_mount || tree.find(&self.to).is_none(), "the image has a file at {}", self.to);
             entries.insert(top.clone(), (Entry { path: top.clone(), ..entry }, None));
         }
         for (inner, packed) in contents.into_iter().filter(|(inner, _)| inner != Path::new("")) {
             ensure!(whiteout(&inner).is_none(), "{} would mean a deletion in a layer", inner.display());
-            let mut entry = self.changed(packed.entry.clone());
+            let mut entry = self.owned(packed.entry.clone());
             entry.path = if is_renamed { top.clone() } else { top.join(inner) };
             if !self.is_mount {
                 let name = entry.path.file_name().unwrap_or_default().to_owned();
@@ -115,10 +118,10 @@ impl Destination<'_> {
         entry.owned_by(uid, gid)
     }
 
-    fn changed(&self, mut entry: Entry) -> Entry {
+    fn with_mode(&self, mut entry: Entry) -> Entry {
         if let Some(mode) = self.transfer.mode.as_ref().filter(|_| !matches!(entry.kind, Kind::Symlink(_))) {
             entry.mode = mode.applied_to(entry.mode, entry.kind == Kind::Folder);
         }
-        self.owned(entry)
+        entry
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 
 use serde_json::Value;
@@ -86,6 +87,8 @@ impl Pair {
     fn compare(&self, body: &str, flags: &str) -> bool {
         let text = format!("{}\n", body.replace("BASE_IMAGE", &format!("oci:{}", self.0.path("base").display())));
         self.0.write("Dockerfile", &text);
+        self.buildah("rm -a").ok();
+        self.buildah("rmi -af").ok();
         let ours =
             self.0.shell(&format!("rm -rf out Dockerfile.lock; $MLIMG build -f Dockerfile context {flags} -o oci:out"));
         let options =
@@ -103,8 +106,7 @@ impl Pair {
             );
             assert!(lines.is_empty(), "\n{text}\n{}", lines.join("\n"));
         }
-        self.buildah("rm -a").ok();
-        self.buildah("rmi -af").ok();
+
         ours.code == 0
     }
 }
@@ -124,6 +126,8 @@ RUN echo made >/a.txt; ls / >/tmp/before; echo "[$MODE]" >/tmp/mode
 COPY a.txt /
 ENV MODE=one PATH=/opt/bin:$PATH LIBPATH=$LIBPATH:/lib
 ENV MODE=two OLD=$MODE QUOTED="a  b" SINGLE='$MODE' ESCAPED=\$MODE FALLBACK=${NONE:-x}${OF_BASE:+y}
+ENV FIRST=${NONE:+a}$NONE SECOND=${NONE:-b}
+ENV FIRST=${FIRST:-empty} SECOND=${SECOND:-empty}
 ENV LEGACY some words
 RUN cat /a.txt >/after; \
 # A comment.
@@ -188,7 +192,7 @@ COPY --parents dir/inner/d.txt /parents/
 COPY ["a.txt", "/with space/"]
 COPY dir/tool /bin
 COPY . /all
-ADD data.tar.gz /unpacked
+ADD --chmod=700 data.tar.gz /unpacked
 COPY data.tar.gz /packed/"#
 
     stages_and_targets: "--target wanted" r#"FROM BASE_IMAGE AS builder
@@ -263,8 +267,8 @@ fn random_sequences() {
     let Some(pair) = Pair::new() else { return };
     let number = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (count, first) = (number("DOCKERFILES", 4), number("DOCKERFILE_SEED", 1));
-    let builds = |seed: &u64| {
-        let mut bytes = noise(*seed, 1024).into_iter().map(usize::from);
+    let builds = |seed: u64| {
+        let mut bytes = noise(seed, 1024).into_iter().map(usize::from);
         let mut text = String::from("FROM BASE_IMAGE AS first\n");
         for position in 0..14 {
             let mut line = if position == 4 {
@@ -279,11 +283,16 @@ fn random_sequences() {
                 let choices: Vec<_> = choices.split('|').collect();
                 line = [before, choices[bytes.next().unwrap() % choices.len()], after].concat();
             }
-            text.extend((position >= 4 || !line.contains("--from")).then_some(line + "\n"));
+            // buildah hands a later stage the default of an ARG with its variables unexpanded.
+            let is_for_later = line.contains("--from") || line.starts_with("ARG") && line.contains('$');
+            text.extend((position >= 4 || !is_for_later).then_some(line + "\n"));
         }
-        pair.compare(&text, "")
+        // A long run shows every difference, and not only its first.
+        std::panic::catch_unwind(AssertUnwindSafe(|| pair.compare(&text, ""))).ok()
     };
-    let built = (first * 1000..first * 1000 + count).filter(builds).count();
+    let outcomes = Vec::from_iter((first * 1000..first * 1000 + count).map(builds));
+    let [built, differing] = [Some(true), None].map(|kind| outcomes.iter().filter(|it| **it == kind).count());
+    assert_eq!(differing, 0, "of {count}");
     println!("{built} of {count} built alike, and both refused the others");
     assert!(built as u64 * 2 > count);
 }
