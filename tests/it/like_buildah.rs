@@ -283,6 +283,10 @@ fn random_sequences() {
                 let choices: Vec<_> = choices.split('|').collect();
                 line = [before, choices[bytes.next().unwrap() % choices.len()], after].concat();
             }
+            // buildah does not apply --chown to an archive's members.
+            if line.starts_with("ADD --chown") {
+                line = line.replace("data.tar.gz", "dir");
+            }
             // buildah hands a later stage the default of an ARG with its variables unexpanded.
             let is_for_later = line.contains("--from") || line.starts_with("ARG") && line.contains('$');
             text.extend((position >= 4 || !is_for_later).then_some(line + "\n"));
