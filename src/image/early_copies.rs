@@ -29,7 +29,7 @@ impl EarlyCopies {
             let nearest = blobs.ancestors().find(|folder| folder.is_dir())?;
             let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
             let mut file = File::from(rustix::fs::open(nearest, flags, Mode::from_raw_mode(0o666)).ok()?);
-            copy_with(store, blob, &mut file, is_building).ok().map(|()| (blob.digest, file))
+            copy_blob(store, blob, &mut file, is_building).ok().map(|()| (blob.digest, file))
         };
         for blob in layers {
             if !copies.contains_key(&blob.digest) && !blobs.join(blob.digest.hex()).exists() {
@@ -48,11 +48,7 @@ impl EarlyCopies {
     }
 }
 
-pub(super) fn copy_blob(store: &Store, blob: &Blob, to: &mut File) -> Result<()> {
-    copy_with(store, blob, to, &AtomicBool::new(false))
-}
-
-fn copy_with(store: &Store, blob: &Blob, to: &mut File, is_building: &AtomicBool) -> Result<()> {
+pub(super) fn copy_blob(store: &Store, blob: &Blob, to: &mut File, is_building: &AtomicBool) -> Result<()> {
     let mut from = store.open_blob(&blob.digest)?;
     if rustix::fs::ioctl_ficlone(&*to, &from).is_ok() {
         return Ok(());
@@ -90,7 +86,7 @@ mod tests {
         for (size, is_building) in [(PIECE, true), (2 * PIECE + 7, true), (PIECE + 7, false)] {
             let (bytes, path) = (Vec::from_iter((0..size).map(|it| (it % 251) as u8)), folder.path().join("copy"));
             let blob = store.put(&bytes[..]).unwrap();
-            copy_with(&store, &blob, &mut File::create(&path).unwrap(), &is_building.into()).unwrap();
+            copy_blob(&store, &blob, &mut File::create(&path).unwrap(), &is_building.into()).unwrap();
             assert!(std::fs::read(&path).unwrap() == bytes);
         }
     }

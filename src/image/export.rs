@@ -106,7 +106,7 @@ impl<'a> Exported<'a> {
         {
             return Ok(());
         }
-        files::write_atomically(path, |file| copy_blob(self.store, blob, file))
+        files::write_atomically(path, |file| copy_blob(self.store, blob, file, &false.into()))
     }
 
     fn write_archive(&self, file: &mut File, tag: Option<&str>) -> Result<()> {

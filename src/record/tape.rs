@@ -104,15 +104,13 @@ impl<'a> Tape<'a> {
     }
 
     fn get(&self, request: &Request, url: &Url, asked: Asked, tee: &mut Tee) -> Result<Response> {
-        if let Some(known) = self.known.get(&asked) {
-            self.used_known.store(true, Ordering::Relaxed);
-            return fetch(self.machine, known).map(|()| (*known).clone());
-        }
         // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
-        let whole = Asked { method: Method::GET.to_string(), ..asked.clone() };
-        if let Some(known) = self.known.get(&whole).filter(|_| request.method == Method::HEAD) {
+        let is_head = request.method == Method::HEAD;
+        let whole = || self.known.get(&Asked { method: Method::GET.to_string(), ..asked.clone() }).filter(|_| is_head);
+        if let Some(known) = self.known.get(&asked).or_else(whole) {
             self.used_known.store(true, Ordering::Relaxed);
-            return Ok(Response { request: asked, sha256: None, ..(*known).clone() });
+            let response = Response { request: asked, sha256: known.sha256.filter(|_| !is_head), ..(*known).clone() };
+            return fetch(self.machine, &response).map(|()| response);
         }
         let Some(secrets) = &self.secrets else {
             let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says; \

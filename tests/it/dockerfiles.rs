@@ -165,7 +165,7 @@ fn a_build_context_replaces_a_stage_or_an_image() {
 
 /// buildah departs from Docker's manual in these, so `like_buildah.rs` cannot have them.
 #[test]
-fn the_escape_directive_exclusions_and_scripts_are_as_in_docker() {
+fn the_escape_directive_exclusions_archives_and_scripts_are_as_in_docker() {
     need!("busybox");
     let project = Project::new();
     busybox(&project).save();
@@ -174,11 +174,13 @@ fn the_escape_directive_exclusions_and_scripts_are_as_in_docker() {
 FROM oci:base
 ENV A=c:\dir
 COPY --exclude=inner/*.log dir /less
+ADD --chown=app dir.tar /unpacked
 RUN <<EOF
 #!/bin/awk -f
 BEGIN { print ENVIRON["A"] >"/script" }
 EOF"#;
     project.write("Dockerfile", text);
+    project.shell("tar -cf dir.tar dir").ok();
     project.mlimg("build Dockerfile").ok();
-    assert_eq!(project.inside("cat /script; ls /less/inner"), "c:\\dir\nb");
+    assert_eq!(project.inside("cat /script; ls /less/inner; stat -c %u /unpacked/dir/inner/b"), "c:\\dir\nb\n1000");
 }
