@@ -53,11 +53,14 @@ pub struct State {
     pub content: Vec<Digest>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct StepResult {
     pub layer: Option<Layer>,
     pub wheels: Vec<Pin>,
     pub outputs: Files,
+    /// Whether another run gave other files.
+    #[serde(default)]
+    pub varies: bool,
 }
 
 impl Assembly<'_> {

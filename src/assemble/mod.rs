@@ -32,9 +32,9 @@ use crate::source::Sources;
 pub use assembly::Assembly;
 pub use base::start;
 pub use copy::{CopiedFiles, keep_copied};
-pub use recording::record;
+pub use recording::{Recording, record};
 pub use source_builds::SourceBuilder;
-pub use step::inputs_of;
+pub use step::{has_kept, inputs_of};
 pub use transfers::keep_pack;
 
 /// `folder` is the lock's.

@@ -4,20 +4,28 @@ use anyhow::{Context, Result};
 
 use super::assembly::{Assembly, StepResult};
 use super::{step_job, transfers};
-use crate::layer::list;
+use crate::layer::{Layer, list};
 use crate::lockfile::{Lock, Step};
 use crate::record::{self, Response, Tape};
-use crate::store::{Blob, Digest};
+use crate::store::{Blob, Digest, Store};
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Result<()> {
     let (machine, store) = (assembly.machine, assembly.machine.store);
-    let result = match &step.copy {
-        Some(copy) => {
-            let layer = transfers::layer(assembly, copy, false).with_context(|| format!("the step {}", step.name))?;
-            StepResult { layer: Some(layer), wheels: Vec::new(), outputs: Default::default() }
+    let only = |layer| StepResult { layer: Some(layer), ..StepResult::default() };
+    let result = match (&step.copy, step.kept) {
+        (Some(copy), _) => {
+            only(transfers::layer(assembly, copy, false).with_context(|| format!("the step {}", step.name))?)
         }
-        None => result(assembly, lock, step, |key| replay(assembly, lock, step, key))?,
+        (_, Some(layer)) if machine.reuses_results && has_kept(store, &layer) => only(layer),
+        _ => result(assembly, lock, step, |key| replay(assembly, lock, step, key))?,
     };
+    if machine.reuses_results && step.kept.is_some_and(|kept| result.layer != Some(kept)) {
+        tracing::warn!(
+            "the step {} does not repeat, and the layer that was locked for it is not at hand, so this image has \
+             another digest. Build from a bundle or with the shared cache to get the locked one",
+            step.name
+        );
+    }
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     if store.shares_results() && step.responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
         record::fetch_all(machine, &step.responses)?;
@@ -33,6 +41,12 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Re
     }
     assembly.state.results.insert(step.name.clone(), result);
     Ok(())
+}
+
+/// Looks in the shared cache too, and offers it there. The lock may be anyone's, so no step's result is set by this.
+pub fn has_kept(store: &Store, layer: &Layer) -> bool {
+    let find = || store.has(&layer.blob).then_some(layer.blob).context("it is not in the store");
+    store.memoize("kept", &layer.blob, |blob| *blob == layer.blob && store.has(blob), find).is_ok()
 }
 
 /// All that the step reads, apart from its responses.

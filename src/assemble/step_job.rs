@@ -184,7 +184,7 @@ fn run_with(
             true => Files::default(),
             false => source::unpack(store, results.open("outputs.tar")?, "its outputs")?,
         };
-        Ok(StepResult { layer: results.layer, wheels, outputs })
+        Ok(StepResult { layer: results.layer, wheels, outputs, varies: false })
     };
     collect().with_context(|| format!("cannot use what the step {} made", step.name))
 }

@@ -23,7 +23,7 @@ use crate::format::Format;
 use crate::image::{Location, Platform};
 use crate::manifest::{self, Copy, DockerFlags, ImageName, ImageSettings, Run, Variable, Verify};
 use crate::source::{self, Name, Place};
-use crate::store::Digest;
+use crate::store::{Blob, Digest};
 use crate::util::{Problem, files, is_default, text};
 use crate::{apt, conda, python};
 pub use changes::changes;
@@ -225,9 +225,11 @@ impl Lock {
         [self].into_iter().chain(stages.flat_map(Self::with_stages)).collect()
     }
 
-    /// Its stages' too.
-    pub fn responses(&self) -> impl Iterator<Item = &crate::record::Response> {
-        self.with_stages().into_iter().flat_map(|lock| &lock.steps).flat_map(|step| &step.responses)
+    /// The bodies and layers that recording has pinned, in its stages too. They may be had nowhere else.
+    pub fn recorded_blobs(&self) -> Vec<Blob> {
+        let steps = self.with_stages().into_iter().flat_map(|lock| &lock.steps);
+        let bodies = steps.clone().flat_map(|step| &step.responses).filter_map(crate::record::Response::blob);
+        bodies.chain(steps.filter_map(|step| Some(step.kept?.blob))).collect()
     }
 
     /// Whether bash runs the step's commands, through mlimg's own script.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{Amount, Timeout, Variable};
 use crate::apt::Wanted;
+use crate::layer::Layer;
 use crate::python::{Link, PackageName, Requirement, Version};
 use crate::record::Response;
 use crate::source::Name;
@@ -49,6 +50,9 @@ pub struct Step<Apt: Default + PartialEq = BTreeSet<Wanted>, Pip: Default + Part
     pub copy: Option<Transfer>,
     #[serde(default, rename = "mount", skip_serializing_if = "is_default")]
     pub mounts: Vec<Transfer>,
+    /// Only the lock states this: the layer of a recorded step whose two runs differed.
+    #[schemars(skip)]
+    pub kept: Option<Layer>,
     /// Only the lock states these.
     #[serde(default, rename = "response", skip_serializing_if = "is_default")]
     #[schemars(skip)]
@@ -96,6 +100,7 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
             pip: _,
             copy,
             mounts,
+            kept,
             responses,
         } = self.clone();
         Step {
@@ -119,6 +124,7 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
             pip,
             copy,
             mounts,
+            kept,
             responses,
         }
     }
@@ -147,7 +153,7 @@ impl Step {
             !self.cache || !self.is_recorded(),
             "is recorded, and with `cache` would not ask the same on every run"
         );
-        ensure!(self.responses.is_empty(), "has a `response`, which belongs in the lock");
+        ensure!(self.responses.is_empty() && self.kept.is_none(), "has `response` or `kept`, which belong in the lock");
         ensure!(self.provides.is_empty() || !self.wheels.is_empty(), "has `provides` but no `wheels`");
         let climbs = |output: &String| output.split('/').any(|part| part == "..");
         ensure!(!self.outputs.iter().any(climbs), "has `..` in `outputs`; write that path from the root");

@@ -39,6 +39,16 @@ fn gather(machine: &Machine, lock: &mut Lock, folder: &Path, table: &mut Table) 
     let (store, blobs) = (machine.store, &mut table.blobs);
     for step in &mut lock.steps {
         blobs.extend(record::fetch_all(machine, &step.responses)?);
+        if let Some(layer) = step.kept {
+            if !assemble::has_kept(store, &layer) {
+                let problem =
+                    Problem::failed(format!("the step {} does not repeat, and its layer is not at hand", step.name));
+                bail!(
+                    problem.hint("make the bundle where the lock was made, or record anew with `mlimg lock --upgrade`")
+                );
+            }
+            blobs.push(layer.blob);
+        }
         for transfer in step.transfers() {
             blobs.extend(assemble::keep_pack(store, transfer, folder)?);
         }

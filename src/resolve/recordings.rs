@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 
 use super::Locker;
-use crate::assemble;
+use crate::assemble::{self, Recording};
 use crate::lockfile::{Lock, Step};
 use crate::plan::Operation;
-use crate::record::Response;
+
 use crate::source::Sources;
 use crate::store::Digest;
 use crate::util::Problem;
@@ -59,16 +59,16 @@ impl Locker<'_> {
                     // By its commands, as the names of a Dockerfile's steps shift.
                     let same =
                         earlier.iter().position(|other| (&other.run, &other.command) == (&step.run, &step.command));
-                    let known =
-                        same.map(|same| &earlier.remove(same).responses).filter(|_| !self.upgrade.frees(name.as_str()));
+                    let known = same.map(|same| earlier.remove(same)).filter(|_| !self.upgrade.frees(name.as_str()));
                     let key = (self.recorder.attempt, assemble::inputs_of(&assembly, lock, step)?);
-                    let is_stored =
-                        |all: &Vec<Response>| all.iter().filter_map(Response::blob).all(|blob| store.has(&blob));
-                    let responses = store.memoize("recording", &key, is_stored, || {
-                        let step = Step { responses: known.cloned().unwrap_or_default(), ..step.clone() };
+                    let record = || {
+                        let (responses, kept) = known.map(|it| (it.responses.clone(), it.kept)).unwrap_or_default();
+                        let step = Step { responses, kept, ..step.clone() };
                         assemble::record(&assembly, lock, &step, &self.recorder.secrets_of(&step)?)
-                    })?;
-                    lock.steps[position].responses = responses;
+                    };
+                    let Recording { responses, kept } =
+                        store.memoize("recording", &key, |it: &Recording| it.is_stored(store), record)?;
+                    (lock.steps[position].responses, lock.steps[position].kept) = (responses, kept);
                 }
                 assemble::advance(
                     &mut assembly,

@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::image::{blobs_of, names::NAMING};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
-use crate::record::Response;
+
 use crate::store::{Digest, PARTS, Store, folders};
 use crate::util::parallel;
 
@@ -56,7 +56,7 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
     let locks = store.recall_all::<OsString>("needed").into_iter().flat_map(|path| Lock::read(path.as_ref()));
-    let responses = locks.flat_map(|lock| Vec::from_iter(lock.responses().filter_map(Response::blob))).collect();
+    let responses = locks.flat_map(|lock| lock.recorded_blobs()).collect();
     let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
     blobs
         .iter()

@@ -124,7 +124,7 @@ fn new_attempt() -> Result<Digest> {
 /// So that `cache prune` keeps the lock's responses, which may be had nowhere else.
 fn note_need(store: &Store, path: &Path, lock: &Lock) -> Result<()> {
     let path = whole_name(path)?;
-    if lock.responses().next().is_some() { store.remember("needed", &path, &path) } else { Ok(()) }
+    if lock.recorded_blobs().is_empty() { Ok(()) } else { store.remember("needed", &path, &path) }
 }
 
 fn refuse_flags(file: &Path, given: Option<&Given>) -> Result<()> {

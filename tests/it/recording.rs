@@ -54,6 +54,28 @@ fn responses_come_from_their_server_a_bundle_or_the_cache_and_never_changed() {
 }
 
 #[test]
+fn the_layer_of_a_step_that_does_not_repeat_travels_with_its_responses() {
+    need!("busybox", "docker-registry");
+    let (mut project, (web, _)) = (small(), changing());
+    let next = "[[step]]\nname = 'next'\ncommand = ['cp', '/random', '/copied']";
+    recorded(&project, &format!("wget -qO /a {}/a; cat /proc/sys/kernel/random/uuid >/random", web.url), next);
+    let registry = Registry::start(&project, None);
+    let cache = format!("--cache {}/cache", registry.host);
+    let digest = project.mlimg(&format!("build app.toml {cache}")).ok();
+    project.mlimg("bundle app.lock -o app.bundle").ok();
+    project.mlimg("build app.lock --check").exits(1).says(&["/random"]);
+    for source in ["--bundle app.bundle --offline", &format!("app.lock {cache}")] {
+        project.empty_the_store();
+        assert_eq!(project.mlimg(&format!("build {source}")).ok(), digest);
+    }
+    project.empty_the_store();
+    assert_ne!(project.mlimg("build app.lock").says(&["get does not repeat", "another digest"]).ok(), digest);
+    project.mlimg("bundle app.lock -o app.bundle").exits(1).says(&["get does not repeat", "lock --upgrade"]);
+    project.mlimg("build --bundle app.bundle").ok();
+    assert_eq!(project.mlimg("build app.lock").ok(), digest);
+}
+
+#[test]
 fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
     need!("busybox");
     let (project, (web, _)) = (small(), changing());
