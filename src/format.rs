@@ -21,7 +21,7 @@ pub const BUILD_VARIABLES: [(&str, &str); 7] = [
 #[serde(into = "u32")]
 pub struct Format {
     pub number: u32,
-    /// A wheel of this size gets a layer of its own. Smaller ones share at most `shared_layers`.
+    /// A wheel or a model's file of this size gets a layer of its own. Smaller wheels share at most `shared_layers`.
     pub own_layer_from: u64,
     pub shared_layers: usize,
     /// A wheel's file of this size keeps its deflate stream. Smaller ones compress better with their neighbours.
@@ -40,6 +40,10 @@ pub struct Format {
     pub skips_optional_submodules: bool,
     /// Whether what a built wheel requires must be in the image, extras included.
     pub checks_built_wheels: bool,
+    /// Whether the image's manifest names its base, and its lock the licences of Python packages.
+    pub describes_parts: bool,
+    /// Whether a copy takes the files that the links in a snapshot of the Hub's cache lead to.
+    pub follows_snapshot_links: bool,
     pub apt_script: &'static str,
     pub step_script: &'static str,
     pub backend_script: &'static str,
@@ -59,6 +63,8 @@ impl Format {
         refuses_ambiguity: false,
         skips_optional_submodules: false,
         checks_built_wheels: false,
+        describes_parts: false,
+        follows_snapshot_links: false,
         apt_script: include_str!("apt/install.sh"),
         step_script: include_str!("assemble/script.sh"),
         backend_script: include_str!("python/backend.py"),
@@ -73,6 +79,8 @@ impl Format {
         refuses_ambiguity: true,
         skips_optional_submodules: true,
         checks_built_wheels: true,
+        describes_parts: true,
+        follows_snapshot_links: true,
         apt_script: concat!(include_str!("apt/install.sh"), include_str!("apt/even_out.sh")),
         ..Self::FIRST
     };

@@ -8,8 +8,8 @@ use deb822_fast::Deb822;
 pub struct Installed {
     pub version: String,
     pub architecture: String,
-    /// Its source package, by which advisories go, if that has another name.
-    pub source: Option<String>,
+    /// The name and version of its source package, by which advisories go.
+    pub source: (String, String),
     pub is_held: bool,
     pub is_configured: bool,
 }
@@ -20,15 +20,14 @@ pub fn installed(status: &str, architecture: &str) -> Result<BTreeMap<String, In
     let packages = paragraphs.iter().filter_map(|paragraph| {
         let (name, status) = (paragraph.get("Package")?, paragraph.get("Status")?);
         let state = status.rsplit(' ').next().filter(|state| !matches!(*state, "not-installed" | "config-files"))?;
+        let version = paragraph.get("Version")?.to_owned();
+        let mut source = paragraph.get("Source").unwrap_or(name).split([' ', '(', ')']).filter(|it| !it.is_empty());
+        let source = (source.next().unwrap_or(name).to_owned(), source.next().unwrap_or(&version).to_owned());
         let name = match paragraph.get("Architecture") {
             Some(other) if other != "all" && other != architecture => format!("{name}:{other}"),
             _ => name.to_owned(),
         };
-        let version = paragraph.get("Version")?.to_owned();
-        let (architecture, source) = (
-            paragraph.get("Architecture").unwrap_or("all").to_owned(),
-            paragraph.get("Source").and_then(|source| source.split(' ').next()).map(str::to_owned),
-        );
+        let architecture = paragraph.get("Architecture").unwrap_or("all").to_owned();
         let (is_held, is_configured) = (status.starts_with("hold"), state == "installed");
         Some((name, Installed { version, architecture, source, is_held, is_configured }))
     });

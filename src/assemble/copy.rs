@@ -8,11 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use super::assembly::{Assembly, cached_layer};
 use super::transfers::{files_of, stage_layers};
 use crate::accounts::Accounts;
-use crate::layer::{Entry, Kind, LayerWriter, Shape};
+use crate::layer::{Entry, Kind, LayerWriter, Shape, Tree};
 use crate::manifest::Copy;
 use crate::source::{Files, Item, Place};
 use crate::store::{Digest, Store};
-use crate::util::{Problem, progress::Task};
+use crate::util::{Problem, progress::Task, text};
 
 /// A copy with its files at hand.
 pub struct CopiedFiles<'a> {
@@ -94,7 +94,32 @@ pub fn add(assembly: &mut Assembly, copy: &Copy, label: &str) -> Result<()> {
         }
         writer.finish()
     })?;
-    assembly.push(layer, label)
+    assembly.push(layer, label)?;
+    tell_of_links(&assembly.tree, copy, &copied.files);
+    Ok(())
+}
+
+/// Of those that lead out of the copied folder: they are followed, or may lead nowhere in the image.
+fn tell_of_links(tree: &Tree, copy: &Copy, files: &Files) {
+    let is_dangling = |path: &str, target: &str| {
+        let climbs = target.split('/').take_while(|part| *part == "..").count() > path.matches('/').count();
+        climbs && !path.is_empty() && tree.find(&format!("{}/{path}", copy.to)).is_none()
+    };
+    let (mut followed, mut dangling) = (Vec::new(), Vec::new());
+    for (path, item) in &files.0 {
+        match item {
+            Item::File(file) if file.is_behind_a_link() => followed.push(path),
+            Item::Link(target) if is_dangling(path, target) => dangling.push(path),
+            _ => {}
+        }
+    }
+    if !followed.is_empty() {
+        tracing::info!("{} gets the files that these link to: {}", copy.to, text::some_of(&followed, 5));
+    }
+    if !dangling.is_empty() {
+        let links = text::some_of(&dangling, 5);
+        tracing::warn!("in {}, these links lead out of the copied folder, and so far to nothing: {links}", copy.to);
+    }
 }
 
 fn entries<'c>(assembly: &Assembly, copied: &'c CopiedFiles) -> Result<BTreeMap<PathBuf, (Entry, Option<&'c Item>)>> {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use oci_spec::image::{ANNOTATION_BASE_IMAGE_DIGEST, ANNOTATION_BASE_IMAGE_NAME};
 use serde_json::{Value, json};
 
 use super::assembly::{Assembly, cached_layer};
 use crate::accounts::User;
-use crate::image::Image;
-use crate::layer::{Layer, to_zstd};
-use crate::lockfile::Lock;
+use crate::image::{Image, Location};
+use crate::layer::{Compression, Layer, to_zstd};
+use crate::lockfile::{Base, Lock};
 use crate::manifest::{Codec, Healthcheck, ImageSettings, Probe};
 use crate::util::parallel;
 
@@ -20,9 +21,20 @@ pub fn run(assembly: &mut Assembly, lock: &Lock) -> Result<()> {
         let kept = if lock.base.bootstrap.is_some() { 0 } else { lock.base.layers };
         let own = image.layers.split_off(kept.min(image.layers.len()));
         let compress = |layer: &Layer| {
+            // Weights hardly compress, and their layers are to keep their digests.
+            if layer.compression == Compression::None {
+                return Ok(*layer);
+            }
             cached_layer(machine, format, "zstd", layer, || to_zstd(machine.store, layer, format.zstd_level))
         };
         image.layers.extend(parallel::map(machine.workers, &own, compress)?);
+    }
+    image.annotations.clear();
+    if let Base { image: Some(Location::Name(_, name)), digest: Some(digest), built: false, .. } = &lock.base
+        && format.describes_parts
+    {
+        let named = [(ANNOTATION_BASE_IMAGE_NAME, name.whole()), (ANNOTATION_BASE_IMAGE_DIGEST, digest.to_string())];
+        image.annotations.extend(named.map(|(key, value)| (key.to_owned(), value)));
     }
     configure(image, &lock.image, assembly.state.user.as_ref());
     Ok(())

@@ -8,6 +8,7 @@ mod copy;
 mod debs;
 mod finish;
 mod last_layer;
+mod models;
 mod prepare;
 mod recording;
 mod script;
@@ -32,6 +33,7 @@ use crate::source::Sources;
 pub use assembly::Assembly;
 pub use base::start;
 pub use copy::{CopiedFiles, keep_copied};
+pub use models::{all_shards, fetch_weights, missing_weights};
 pub use recording::{Recording, record};
 pub use source_builds::SourceBuilder;
 pub use step::{has_kept, inputs_of};
@@ -41,6 +43,7 @@ pub use transfers::keep_pack;
 pub fn image(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replacement>) -> Result<Image> {
     let sources = Sources::fetch(machine, &lock.sources, folder, lock.format())?;
     let mut assembly = start(machine, lock, folder, &sources)?;
+    fetch_weights(machine, lock)?;
     plan::operations(lock).iter().try_for_each(|operation| perform(&mut assembly, lock, operation, user))?;
     Ok(assembly.image)
 }
@@ -92,6 +95,7 @@ fn perform(assembly: &mut Assembly, lock: &Lock, operation: &Operation, user: Op
         Operation::Wheels { pins, is_above_steps } => wheels::add(assembly, lock, pins, *is_above_steps),
         Operation::Step(step) => step::add(assembly, lock, step, label),
         Operation::StepWheels(step) => step_wheels::add(assembly, lock, step),
+        Operation::Model(_, pin) => models::add(assembly, lock, pin, label),
         Operation::UserAndLock => last_layer::add(assembly, lock, label),
         Operation::Finish => finish::run(assembly, lock),
     }

@@ -8,9 +8,9 @@ use oci_spec::distribution::Reference;
 use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
 use crate::accounts::Replacement;
-use crate::image::FileForm;
+
 use crate::machine::Machine;
-use crate::workflow::build::Request;
+use crate::workflow::build::{Output, Request};
 use crate::workflow::images::reference;
 
 #[derive(clap::Args)]
@@ -24,9 +24,9 @@ pub struct Arguments {
     /// As in `docker build -f DOCKERFILE CONTEXT`
     #[arg(short = 'f', long = "file", value_name = "DOCKERFILE", requires = "file")]
     dockerfile: Option<PathBuf>,
-    /// Also write the image as oci:DIR[:TAG], oci-archive:FILE or docker-archive:FILE
+    /// Also write the image as oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE or squashfs:FILE
     #[arg(short, long, value_name = "DEST")]
-    output: Option<FileForm>,
+    output: Option<Output>,
     /// Also push it to HOST/REPOSITORY[:TAG], each layer as it is finished; may be repeated
     #[arg(long, value_name = "REF", value_parser = reference)]
     push: Vec<Reference>,

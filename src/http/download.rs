@@ -1,9 +1,9 @@
 //! Downloads into the store that are checked, and that resume: after a cut, and in a later run.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use reqwest::StatusCode;
@@ -28,49 +28,45 @@ impl Download<'_> {
     /// `request` sends a GET with the given headers, and fails on a status that is no success.
     pub fn run(&self, store: &Store, request: impl Fn(&HeaderMap) -> Result<Response>) -> Result<Blob> {
         let download = || {
-            let Some(digest) = self.digest else {
-                let file = store.temporary_file()?;
-                return self.fill(store, file.as_file(), file.path(), &request);
-            };
-            let path = store.folder("partial").join(digest.hex());
-            loop {
-                if let Some(blob) = store.find(&digest).filter(|blob| self.size.is_none_or(|size| size == blob.size)) {
-                    return Ok(blob);
-                }
-                let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
-                file.lock()?;
-                // Whoever held the lock may have moved the file into the store.
-                if path.metadata().ok().map(|now| now.ino()) == Some(file.metadata()?.ino()) {
-                    return self.fill(store, &file, &path, &request);
-                }
+            let stored = || store.find(&self.digest?).filter(|blob| self.size.is_none_or(|size| size == blob.size));
+            if let Some(blob) = stored() {
+                return Ok(blob);
             }
+            let (file, path) = match self.digest {
+                Some(digest) => partial(store, &digest)?,
+                None => store.temporary_file()?.keep()?,
+            };
+            // Another process may have been at it.
+            if let Some(blob) = stored() {
+                return Ok(fs_err::remove_file(path).map(|()| blob)?);
+            }
+            let (blob, crc) = self.fill(&mut Part::new(&file, 0, None), &path, &request)?;
+            store.adopt(&path, &blob.digest, crc).map(|()| blob)
         };
         download().with_context(|| format!("cannot download {}", self.label))
     }
 
+    /// Returns what `part` then holds, with its CRC-32.
     fn fill(
         &self,
-        store: &Store,
-        file: &File,
+        part: &mut Part,
         path: &Path,
         request: &impl Fn(&HeaderMap) -> Result<Response>,
-    ) -> Result<Blob> {
-        let mut part = Part { file, hasher: BlobHasher::default(), length: 0, furthest: 0 };
-        part.length = io::copy(&mut part.file, &mut part.hasher)?;
+    ) -> Result<(Blob, u32)> {
+        part.take_in_left_over(self.size)?;
         let mut was_left_over = part.length > 0;
         let mut task = None;
         loop {
-            self.complete(&mut part, &mut task, request)?;
+            self.complete(part, &mut task, request)?;
             let (digest, crc) = std::mem::take(&mut part.hasher).finish();
-            let blob = Blob { digest, size: part.length };
             match self.digest {
-                Some(expected) if expected != blob.digest && !was_left_over => {
+                Some(expected) if expected != digest && !was_left_over => {
                     fs_err::remove_file(path)?;
-                    let problem = Problem::failed(format!("the server sent {}, not {expected}", blob.digest));
+                    let problem = Problem::failed(format!("the server sent {digest}, not {expected}"));
                     bail!(problem.hint("the file was changed or the mirror is faulty; nothing was stored"));
                 }
-                Some(expected) if expected != blob.digest => part.restart()?,
-                _ => return store.adopt(path, &digest, crc).map(|()| blob),
+                Some(expected) if expected != digest => part.restart()?,
+                _ => return Ok((Blob { digest, size: part.length }, crc)),
             }
             was_left_over = false;
         }
@@ -122,19 +118,108 @@ impl Download<'_> {
     }
 }
 
-/// The bytes so far.
+/// The file of an unfinished download, which no other process has while this one does.
+fn partial(store: &Store, key: &Digest) -> Result<(File, PathBuf)> {
+    let path = store.folder("partial").join(key.hex());
+    loop {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+        file.lock()?;
+        // Whoever held the lock may have moved the file into the store.
+        if path.metadata().ok().map(|now| now.ino()) == Some(file.metadata()?.ino()) {
+            return Ok((file, path));
+        }
+    }
+}
+
+/// A blob that is made of downloads and of bytes between them. A later run that does the same goes on where this one ended.
+pub struct Joined<'a> {
+    store: &'a Store,
+    file: File,
+    path: PathBuf,
+    hasher: BlobHasher,
+    length: u64,
+}
+
+impl<'a> Joined<'a> {
+    /// `key` stands for all that will be written.
+    pub fn open(store: &'a Store, key: &Digest) -> Result<Self> {
+        partial(store, key).map(|(file, path)| Self { store, file, path, hasher: BlobHasher::default(), length: 0 })
+    }
+
+    /// How many bytes an earlier run has left.
+    pub fn left_over(store: &Store, key: &Digest) -> u64 {
+        store.folder("partial").join(key.hex()).metadata().map_or(0, |status| status.len())
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all_at(bytes, self.length)?;
+        self.hasher.update(bytes);
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Returns the CRC-32 of what was downloaded.
+    pub fn download(&mut self, download: &Download, request: impl Fn(&HeaderMap) -> Result<Response>) -> Result<u32> {
+        let mut part = Part::new(&self.file, self.length, Some(self.hasher.clone()));
+        let filled = download.fill(&mut part, &self.path, &request);
+        let (blob, crc) = filled.with_context(|| format!("cannot download {}", download.label))?;
+        (self.hasher, self.length) = (part.whole.unwrap_or_default(), self.length + blob.size);
+        Ok(crc)
+    }
+
+    /// `note` runs before a process that waits for the same blob goes on.
+    pub fn commit<T>(self, note: impl FnOnce(Blob) -> Result<T>) -> Result<T> {
+        let (digest, crc) = self.hasher.finish();
+        self.file.set_len(self.length)?;
+        self.store.adopt(&self.path, &digest, crc)?;
+        note(Blob { digest, size: self.length })
+    }
+
+    pub fn discard(self) -> Result<()> {
+        Ok(fs_err::remove_file(&self.path)?)
+    }
+}
+
+/// A download's bytes so far, which lie in `file` from `start` on.
 struct Part<'a> {
     file: &'a File,
+    start: u64,
     hasher: BlobHasher,
+    /// Of all the file, if that has more: up to `start`, and up to now.
+    before: Option<BlobHasher>,
+    whole: Option<BlobHasher>,
     length: u64,
     furthest: u64,
 }
 
-impl Part<'_> {
+impl<'a> Part<'a> {
+    fn new(file: &'a File, start: u64, before: Option<BlobHasher>) -> Self {
+        Self { file, start, hasher: BlobHasher::default(), whole: before.clone(), before, length: 0, furthest: 0 }
+    }
+
+    fn take_in_left_over(&mut self, size: Option<u64>) -> io::Result<()> {
+        self.file.seek(SeekFrom::Start(self.start))?;
+        // What follows a part of a larger file is not its own.
+        let most = size.filter(|_| self.whole.is_some()).unwrap_or(u64::MAX);
+        let mut left = BufReader::with_capacity(1 << 18, self.file.take(most));
+        while let bytes @ [_, ..] = left.fill_buf()? {
+            let count = bytes.len();
+            self.count(bytes);
+            left.consume(count);
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+        self.whole.iter_mut().for_each(|whole| whole.update(bytes));
+        self.length += bytes.len() as u64;
+    }
+
     fn restart(&mut self) -> io::Result<()> {
-        (self.hasher, self.length) = (BlobHasher::default(), 0);
-        self.file.set_len(0)?;
-        self.file.rewind()
+        (self.hasher, self.whole, self.length) = (BlobHasher::default(), self.before.clone(), 0);
+        self.file.set_len(self.start)?;
+        self.file.seek(SeekFrom::Start(self.start)).map(drop)
     }
 
     /// A failure to read is returned as a value, as it is worth retrying; one to write is not.
@@ -147,8 +232,7 @@ impl Part<'_> {
                 Err(cut) => return Ok(Some(cut)),
             };
             self.file.write_all(&buffer[..count])?;
-            self.hasher.update(&buffer[..count]);
-            self.length += count as u64;
+            self.count(&buffer[..count]);
             self.furthest = self.furthest.max(self.length);
         }
     }

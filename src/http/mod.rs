@@ -18,7 +18,7 @@ use reqwest::{Method, StatusCode};
 
 use crate::util::settings::Settings;
 use crate::util::{Login, Problem, WebUrl, held, text};
-pub use download::{Download, range_header, starts_at};
+pub use download::{Download, Joined, range_header, starts_at};
 
 const ATTEMPTS: u32 = 4;
 
@@ -142,7 +142,7 @@ impl Http {
         })
     }
 
-    /// A step's request, through the mirrors. It follows no redirect, and reaches no link-local address.
+    /// A step's request or one for the Hub, through the mirrors. It follows no redirect, and reaches no link-local address.
     pub fn relay(&self, method: &Method, asked: &WebUrl, headers: &HeaderMap, body: &[u8]) -> Result<Response> {
         let url = self.mirrored(asked)?;
         let address = url.url().host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());

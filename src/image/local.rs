@@ -131,6 +131,6 @@ impl<'a> Archive<'a> {
             self.store.open_blob(&blob.digest)?.take(4).read_to_end(&mut start)?;
             Ok(Layer { blob, diff_id, compression: Compression::sniff(&start), is_own: false })
         });
-        save_manifest(self.store, &self.blob(&saved.config)?, &layers.collect::<Result<Vec<_>>>()?)
+        save_manifest(self.store, &self.blob(&saved.config)?, &layers.collect::<Result<Vec<_>>>()?, &Default::default())
     }
 }

@@ -35,12 +35,14 @@ pub struct Image {
     /// Plain JSON, so that a base's keys that no specification names are kept.
     config: Value,
     pub layers: Vec<Layer>,
+    /// Of its manifest.
+    pub annotations: BTreeMap<String, String>,
 }
 
 impl Image {
     pub fn empty(platform: Platform) -> Self {
         let config = json!({"os": "linux", "architecture": platform.architecture(), "config": {}, "history": []});
-        Self { config, layers: Vec::new() }
+        Self { config, layers: Vec::new(), annotations: BTreeMap::new() }
     }
 
     /// Reads the manifest and the config. The layers need not be in the store.
@@ -56,7 +58,8 @@ impl Image {
         if !config["config"].is_object() {
             config["config"] = json!({});
         }
-        let mut image = Self { layers: layers.collect::<Result<_>>()?, config };
+        let annotations = manifest.annotations().clone().into_iter().flatten().collect();
+        let mut image = Self { layers: layers.collect::<Result<_>>()?, config, annotations };
         let own: Vec<_> = image.origins().iter().map(|origin| origin.starts_with("mlimg: ")).collect();
         image.layers.iter_mut().zip(own).for_each(|(layer, is_own)| layer.is_own = is_own);
         Ok(image)
@@ -73,7 +76,7 @@ impl Image {
         let diff_ids: Vec<_> = self.layers.iter().map(|layer| layer.diff_id).collect();
         config["rootfs"] = json!({"type": "layers", "diff_ids": diff_ids});
         config["created"] = CREATED.into();
-        save_manifest(store, &store.put(sorted_json(&config)?.as_slice())?, &self.layers)
+        save_manifest(store, &store.put(sorted_json(&config)?.as_slice())?, &self.layers, &self.annotations)
     }
 
     pub fn push(&mut self, layer: Layer, holds: &str) {
@@ -94,6 +97,7 @@ impl Image {
             ("created".to_owned(), plain(&self.config["created"])),
         ]);
         all.extend(self.environment().into_iter().map(|(name, value)| (format!("Env {name}"), value)));
+        all.extend(self.annotations.iter().map(|(name, value)| (format!("annotation {name}"), value.clone())));
         let settings = self.config["config"].as_object().into_iter().flatten();
         for (key, value) in settings.filter(|(key, value)| *key != "Env" && !value.is_null()) {
             match value.as_object() {
@@ -147,7 +151,12 @@ fn read_manifest(store: &Store, digest: &Digest) -> Result<ImageManifest> {
     serde_json::from_slice(&store.read(digest)?).with_context(|| format!("{digest} is not an OCI or Docker 2 manifest"))
 }
 
-fn save_manifest(store: &Store, config: &Blob, layers: &[Layer]) -> Result<Digest> {
+fn save_manifest(
+    store: &Store,
+    config: &Blob,
+    layers: &[Layer],
+    annotations: &BTreeMap<String, String>,
+) -> Result<Digest> {
     let layers = layers.iter().map(|layer| {
         let media_type = match layer.compression {
             Compression::None => MediaType::ImageLayer,
@@ -156,12 +165,13 @@ fn save_manifest(store: &Store, config: &Blob, layers: &[Layer]) -> Result<Diges
         };
         descriptor(media_type, &layer.blob)
     });
-    let manifest = ImageManifestBuilder::default()
+    let mut manifest = ImageManifestBuilder::default()
         .schema_version(2u32)
         .media_type(MediaType::ImageManifest)
         .config(descriptor(MediaType::ImageConfig, config)?)
         .layers(layers.collect::<Result<Vec<_>>>()?)
         .build()?;
+    manifest.set_annotations((!annotations.is_empty()).then(|| annotations.clone().into_iter().collect()));
     Ok(store.put(sorted_json(&manifest)?.as_slice())?.digest)
 }
 

@@ -27,6 +27,10 @@ pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
             provided.map(|provided| vec![format!("the step {}", step.name), format!("{python} {}", provided.version)]),
         );
     }
+    for (key, pin) in lock.iter().flat_map(|lock| lock.all_models()) {
+        let chain = vec![format!("[model.{key}]"), format!("{} {}", pin.repo, pin.commit)];
+        found.extend([key.as_str(), pin.repo.as_str()].contains(&name).then_some(chain));
+    }
     let pins = lock.iter().flat_map(|lock| &lock.conda).flat_map(|plan| &plan.packages);
     found.extend(chains(
         &pins.map(|pin| (&*pin.name, (pin.version.clone(), &*pin.required_by))).collect(),

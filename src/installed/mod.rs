@@ -24,6 +24,8 @@ pub struct Contents {
     pub python: BTreeMap<(PackageName, String), String>,
     /// Each conda package's name, version and build, with the prefix that has it.
     pub conda: BTreeMap<[String; 3], String>,
+    /// What the packages state, by their kind (`deb`, `pypi` or `conda`), name and version.
+    pub licences: BTreeMap<(&'static str, String, String), Vec<String>>,
 }
 
 impl Contents {
@@ -35,16 +37,27 @@ impl Contents {
         operations.drain(..operations.iter().rposition(Operation::runs_commands).unwrap_or(0));
         let tree = tree_without(machine, image, own, &operations)?;
         let mut python = distributions(&tree);
+        let mut licences = licences(&tree);
         if let Some(plan) = own.and_then(|lock| lock.pip.as_ref()) {
             let pins = operations.iter().flat_map(Operation::pins);
+            licences.extend(
+                pins.clone().map(|pin| (("pypi", pin.name.to_string(), pin.version.to_string()), pin.license.clone())),
+            );
             python.extend(pins.map(|pin| ((pin.name.clone(), pin.version.to_string()), plan.python.purelib.clone())));
         }
         let release = tree.read_text(store, "etc/os-release")?.unwrap_or_default();
         let field = |key| Some(release.lines().find_map(|line| line.strip_prefix(key))?.trim_matches('"').to_owned());
+        let debs = debs(store, &tree, image.platform().rsplit('/').next().unwrap_or_default())?;
+        for (name, deb) in &debs {
+            let name = name.split(':').next().unwrap_or_default();
+            let stated = tree.licences(&format!("usr/share/doc/{name}/copyright"));
+            licences.insert(("deb", name.to_owned(), deb.version.clone()), stated);
+        }
         Ok(Self {
+            licences,
             lock_is_complete: own.is_some(),
             system: field("ID=").map(|id| (id, field("VERSION_ID=").unwrap_or_default())),
-            debs: debs(store, &tree, image.platform().rsplit('/').next().unwrap_or_default())?,
+            debs,
             python,
             conda: conda_packages(&tree),
             lock: on_top.map_or_else(|| lock_in(store, &tree), |own| Ok(Some(own)))?.map(|embedded| embedded.lock),
@@ -100,6 +113,20 @@ pub fn distribution(metadata: &str) -> Option<(PackageName, String)> {
 
 pub fn distributions(tree: &Tree) -> BTreeMap<(PackageName, String), String> {
     named_in(tree, "-packages", distribution)
+}
+
+fn licences(tree: &Tree) -> BTreeMap<(&'static str, String, String), Vec<String>> {
+    let python = named_in(tree, "-packages", |name| Some((distribution(name)?, name.to_owned())));
+    let python = python.into_iter().map(|(((name, version), metadata), site)| {
+        let files = ["/METADATA", "/PKG-INFO", "/EGG-INFO/PKG-INFO", ""].into_iter();
+        let stated = files.flat_map(|file| tree.licences(&format!("{site}/{metadata}{file}")));
+        (("pypi", name.to_string(), version), stated.collect())
+    });
+    let conda = conda_packages(tree).into_iter().map(|([name, version, build], folder)| {
+        let stated = tree.licences(&format!("{folder}/{name}-{version}-{build}.json"));
+        (("conda", name, version), stated)
+    });
+    python.chain(conda).collect()
 }
 
 /// What `parse` makes of the names in the folders with this `ending`, each with its folder.

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::Layer;
+use super::{Entry, Layer, TarEntry};
+use crate::licence;
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 
@@ -29,6 +30,9 @@ const KEPT: &[&str] = &[
     "var/lib/dpkg/status",
 ];
 
+/// No licence is looked for in a larger file.
+const LARGEST_DESCRIPTION: u64 = 16 << 20;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shape {
     Folder,
@@ -38,6 +42,9 @@ pub enum Shape {
         /// Where the store has the content, for the few files that mlimg reads.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         kept: Option<Digest>,
+        /// Those that it states, if it describes a package.
+        #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+        licences: Box<[String]>,
     },
     Symlink(String),
     Other,
@@ -53,6 +60,14 @@ pub struct Listed {
     /// The earlier entry whose shape this one shares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hard_link: Option<String>,
+}
+
+impl Listed {
+    pub fn of_file(entry: &Entry, crc: u32) -> Self {
+        let shape = Shape::File { size: entry.size(), crc, kept: None, licences: Box::default() };
+        let Entry { path, mode, uid, gid, .. } = entry;
+        Self { path: path.to_string_lossy().into(), shape, mode: *mode, uid: *uid, gid: *gid, hard_link: None }
+    }
 }
 
 pub enum Whiteout {
@@ -77,6 +92,31 @@ pub fn clean_path(path: &Path) -> Result<PathBuf> {
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }
 
+fn key(layer: &Layer) -> impl Serialize {
+    (layer.blob.digest, KEPT, LARGEST_DESCRIPTION)
+}
+
+/// For whoever has written `layer`, and knows what it holds without reading it.
+pub fn note_listing(store: &Store, layer: &Layer, listing: Vec<Listed>) -> Result<()> {
+    store.memoize("listing", &key(layer), |_| true, || Ok(listing)).map(drop)
+}
+
+/// Visits the entries that a listing has, in its order, each with its path.
+pub fn each_listed(
+    layer: &Layer,
+    content: impl Read,
+    mut visit: impl FnMut(String, &mut TarEntry) -> Result<()>,
+) -> Result<()> {
+    layer.each_entry(content, |entry| {
+        let path = clean_path(&entry.path()?)?.to_string_lossy().into_owned();
+        if path.is_empty() || entry.header().entry_type().is_pax_global_extensions() {
+            Ok(())
+        } else {
+            visit(path, entry)
+        }
+    })
+}
+
 pub fn list(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
     let is_whole = |listing: &Vec<Listed>| {
         listing.iter().all(|listed| match listed.shape {
@@ -86,7 +126,7 @@ pub fn list(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
     };
     let digest = layer.blob.digest;
     store
-        .memoize("listing", &(digest, KEPT), is_whole, || read(store, layer))
+        .memoize("listing", &key(layer), is_whole, || read(store, layer))
         .with_context(|| format!("cannot read the layer {digest}"))
 }
 
@@ -119,13 +159,10 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
 
     let (mut listing, mut buffer) = (Vec::new(), vec![0; 1 << 17]);
     let text = |path: &Path| clean_path(path).map(|path| path.to_string_lossy().into_owned());
-    layer.each_entry(task.watch(store.open_blob(&layer.blob.digest)?), |entry| {
-        let path = text(&entry.path()?)?;
+    each_listed(layer, task.watch(store.open_blob(&layer.blob.digest)?), |path, entry| {
         let target = entry.link_name()?.unwrap_or_default().into_owned();
         let kind = entry.header().entry_type();
         let shape = match kind {
-            _ if path.is_empty() => return Ok(()),
-            EntryType::XGlobalHeader => return Ok(()),
             EntryType::Directory => Shape::Folder,
             EntryType::Symlink => Shape::Symlink(target.to_string_lossy().into_owned()),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -136,10 +173,14 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
                     Some(digest) => Box::new(store.open_blob(digest)?),
                     None => Box::new(&mut *entry),
                 };
+                let (reader, mut description) =
+                    (licence::reader(&path).filter(|_| size <= LARGEST_DESCRIPTION), Vec::new());
                 while let count @ 1.. = content.read(&mut buffer)? {
                     crc.update(&buffer[..count]);
+                    description.extend_from_slice(if reader.is_some() { &buffer[..count] } else { &[] });
                 }
-                Shape::File { size, crc: crc.finalize(), kept }
+                let licences = reader.map(|read| read(&String::from_utf8_lossy(&description))).unwrap_or_default();
+                Shape::File { size, crc: crc.finalize(), kept, licences: licences.into() }
             }
             _ => Shape::Other,
         };

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use crate::store::{Blob, Digest};
 pub use archive::{TarEntry, check_zip, each_entry, is_over_a_limit};
 pub use entry::{END_OF_ARCHIVE, Entry, Kind, padding};
-pub use listing::{Listed, Shape, Whiteout, clean_path, list, read_files, whiteout};
-pub use tree::Tree;
+pub use listing::{Listed, Shape, Whiteout, clean_path, each_listed, list, note_listing, read_files, whiteout};
+pub use tree::{Node, Tree};
 pub use writer::{LayerWriter, to_zstd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,18 +15,23 @@ pub struct Node {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    /// The positions of the layer, and of the entry in its listing, that have its content. Hard links share them.
+    pub origin: (u32, u32),
     pub children: BTreeMap<Box<str>, Node>,
 }
 
 impl Default for Node {
     fn default() -> Self {
-        Self { shape: Shape::Folder, mode: 0o755, uid: 0, gid: 0, children: BTreeMap::new() }
+        Self { shape: Shape::Folder, mode: 0o755, uid: 0, gid: 0, origin: (0, 0), children: BTreeMap::new() }
     }
 }
 
 /// Paths given to a tree may start with a slash. Those it returns do not.
 #[derive(Debug, Default)]
-pub struct Tree(Node);
+pub struct Tree {
+    root: Node,
+    layers: u32,
+}
 
 fn parts(path: &str) -> impl DoubleEndedIterator<Item = &str> {
     path.split('/').filter(|part| !matches!(*part, "" | "."))
@@ -47,9 +52,11 @@ impl Tree {
         Ok(())
     }
 
-    fn apply(&mut self, mut listing: Vec<Listed>) {
+    fn apply(&mut self, listing: Vec<Listed>) {
+        let (layer, mut listing) = (self.layers, Vec::from_iter((0..).zip(listing)));
+        self.layers += 1;
         // Whiteouts only affect the layers below, wherever they stand in the tar.
-        listing.retain(|listed| {
+        listing.retain(|(_, listed)| {
             match whiteout(Path::new(&listed.path)) {
                 Some(Whiteout::Path(path)) => self.remove(&path.to_string_lossy()),
                 Some(Whiteout::Opaque(folder)) => self.make(&folder.to_string_lossy()).children.clear(),
@@ -57,10 +64,10 @@ impl Tree {
             }
             false
         });
-        for listed in listing {
-            let linked = listed.hard_link.and_then(|target| Some(self.get(&target)?.shape.clone()));
+        for (position, listed) in listing {
+            let linked = listed.hard_link.and_then(|target| self.get(&target).map(|it| (it.shape.clone(), it.origin)));
             let node = self.make(&listed.path);
-            node.shape = linked.unwrap_or(listed.shape);
+            (node.shape, node.origin) = linked.unwrap_or((listed.shape, (layer, position)));
             (node.mode, node.uid, node.gid) = (listed.mode, listed.uid, listed.gid);
             if node.shape != Shape::Folder {
                 node.children.clear();
@@ -70,7 +77,7 @@ impl Tree {
 
     /// The node at `path`, with folders made on the way as an overlay would show them.
     fn make(&mut self, path: &str) -> &mut Node {
-        parts(path).fold(&mut self.0, |node, part| {
+        parts(path).fold(&mut self.root, |node, part| {
             if node.shape != Shape::Folder {
                 *node = Node::default();
             }
@@ -80,19 +87,27 @@ impl Tree {
 
     pub fn remove(&mut self, path: &str) {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
-        if let Some(folder) = parts(folder).try_fold(&mut self.0, |node, part| node.children.get_mut(part)) {
+        if let Some(folder) = parts(folder).try_fold(&mut self.root, |node, part| node.children.get_mut(part)) {
             folder.children.remove(name);
         }
     }
 
     /// Follows no links.
     pub fn get(&self, path: &str) -> Option<&Node> {
-        parts(path).try_fold(&self.0, |node, part| node.children.get(part))
+        parts(path).try_fold(&self.root, |node, part| node.children.get(part))
     }
 
     /// Follows all links.
     pub fn find(&self, path: &str) -> Option<&Node> {
         self.get(&self.resolve(path).ok()?)
+    }
+
+    /// Those that the file at `path` states, if it describes a package.
+    pub fn licences(&self, path: &str) -> Vec<String> {
+        match self.find(path) {
+            Some(Node { shape: Shape::File { licences, .. }, .. }) => licences.to_vec(),
+            _ => Vec::new(),
+        }
     }
 
     /// The real path of `path`, which need not exist.
@@ -105,7 +120,7 @@ impl Tree {
                 real.pop();
                 continue;
             }
-            let folder = real.last().map_or(Some(&self.0), |(_, node)| *node);
+            let folder = real.last().map_or(Some(&self.root), |(_, node)| *node);
             match folder.and_then(|folder| folder.children.get(part)) {
                 Some(Node { shape: Shape::Symlink(target), .. }) => {
                     links += 1;
@@ -196,7 +211,7 @@ mod tests {
         let listed = |text: &&str| {
             let (path, shape) = match text.split_once(" -> ") {
                 Some((path, target)) => (path, Shape::Symlink(target.into())),
-                None => (*text, Shape::File { size: 0, crc: 0, kept: None }),
+                None => (*text, Shape::File { size: 0, crc: 0, kept: None, licences: Box::default() }),
             };
             Listed { path: path.into(), shape, mode: 0o644, uid: 0, gid: 0, hard_link: None }
         };

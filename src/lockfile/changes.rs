@@ -69,6 +69,13 @@ fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
             if count == 0 { hash } else { format!("{hash} ({count} responses)") },
         );
     }
+    for (name, pin) in &lock.models {
+        let (commit, size) = (&pin.commit.as_str()[..12], indicatif::HumanBytes(pin.size()));
+        facts.insert(
+            (6, "model", name.to_string()),
+            format!("{} {commit} ({} files, {size})", pin.repo, pin.files.len()),
+        );
+    }
     let stages = lock.stages.iter().map(|(name, stage)| (name.as_str(), stage));
     for (name, stage) in stages.chain(lock.base.stage.as_deref().map(|stage| ("base", stage))) {
         let inner = self::facts(stage).into_iter().filter(|((_, kind, _), _)| *kind != "format");

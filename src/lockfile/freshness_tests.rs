@@ -30,6 +30,7 @@ const CHANGES: &[(&str, &str, &str)] = &[
     ("[conda]", "file = 'a.lock'", "environment = 'a'"),
     ("[pip]", "", "exclude = ['a']; project = 'project'; python = '3.12'"),
     ("[pip]", "project = 'project'", "extras = ['a']; groups = ['a']"),
+    ("[model.a]", "repo = 'a/a'", "repo = 'a/b'; rev = 'a'; include = ['a']; exclude = ['a']; to = '/a'"),
     ("[pip.build.a]", "", "config-settings = { a = '' }"),
     ("[[apt.repository]]", "url = 'http://h.test'; suite = 'a'; key = 'a.txt'", "url = 'http://i.test'; suite = 'b'"),
     ("[[apt.repository]]", "url = 'http://h.test'; suite = 'a'; key = 'a.txt'", "key = 'b.txt'; components = []"),

@@ -25,7 +25,7 @@ use crate::manifest::{self, Copy, DockerFlags, ImageName, ImageSettings, Run, Va
 use crate::source::{self, Name, Place};
 use crate::store::{Blob, Digest};
 use crate::util::{Problem, files, is_default, text};
-use crate::{apt, conda, python};
+use crate::{apt, conda, model, python};
 pub use changes::changes;
 pub use embedded::{EMBEDDED, Embedded};
 pub use own_code::OwnCode;
@@ -58,6 +58,8 @@ pub struct Lock {
     pub recipes: Vec<Recipe>,
     #[serde(default, rename = "step", skip_serializing_if = "is_default")]
     pub steps: Vec<Step>,
+    #[serde(default, rename = "model", skip_serializing_if = "is_default")]
+    pub models: BTreeMap<Name, model::Pin>,
     pub user: Option<User>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub run: Run,
@@ -86,6 +88,9 @@ pub struct Base {
     pub layers: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     pub scratch: bool,
+    /// Whether `image` is the name of one that was built on the machine, and of none in a registry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub built: bool,
     pub bootstrap: Option<apt::Plan>,
     pub stage: Option<Box<Lock>>,
 }
@@ -223,6 +228,11 @@ impl Lock {
     pub fn with_stages(&self) -> Vec<&Self> {
         let stages = self.stages.values().chain(self.base.stage.as_deref());
         [self].into_iter().chain(stages.flat_map(Self::with_stages)).collect()
+    }
+
+    /// Those that its image has: its own, and its base stage's.
+    pub fn all_models(&self) -> impl Iterator<Item = (&Name, &model::Pin)> {
+        std::iter::successors(Some(self), |lock| lock.base.stage.as_deref()).flat_map(|lock| &lock.models)
     }
 
     /// The bodies and layers that recording has pinned, in its stages too. They may be had nowhere else.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{Scalar, Word};
 use crate::format::Format;
-use crate::source::{Files, Patterns, Place, read_local};
+use crate::source::{Files, Patterns, Place, follow_snapshot_links, read_local};
 use crate::store::Digest;
 use crate::util::{AbsolutePath, is_default};
 
@@ -52,7 +52,10 @@ impl Copy {
     /// The local files and their hash, if it takes any. `folder` is where its path starts.
     pub fn local_files(&self, folder: &Path, format: Format) -> Result<Option<(Files, Digest)>> {
         let Some(Place::Local(path)) = &self.from else { return Ok(None) };
-        let files = read_local(&folder.join(path), &self.exclude.matcher(format)?)?;
+        let mut files = read_local(&folder.join(path), &self.exclude.matcher(format)?)?;
+        if format.follows_snapshot_links {
+            follow_snapshot_links(&folder.join(path), &mut files)?;
+        }
         let digest = Self::hash(&files, &self.file_name())?;
         Ok(Some((files, digest)))
     }

@@ -24,7 +24,8 @@ fn the_manifests_in_the_docs_are_valid() {
     for page in pages.chain([repository().join("README.md")]).filter(|page| !page.ends_with("machines.md")) {
         for block in text::read(&page).unwrap().split("```toml\n").skip(1) {
             let block = block.split("```").next().unwrap();
-            let base = if block.contains("[base]") { "" } else { "\n[base]\nbootstrap = true" };
+            let base =
+                if block.contains("[base]") || block.contains("[model.") { "" } else { "\n[base]\nbootstrap = true" };
             text::parse_toml::<Sections>(&page.to_string_lossy(), &format!("{block}{base}")).unwrap();
             count += 1;
         }

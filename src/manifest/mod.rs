@@ -25,6 +25,7 @@ use serde_json::Value;
 use crate::accounts::Wish;
 use crate::format::Format;
 use crate::image::Location;
+use crate::model;
 use crate::python::Link;
 use crate::source::{self as trees, Name, Place};
 use crate::store::Digest;
@@ -49,6 +50,7 @@ pub struct Sections {
     extends: Option<PathBuf>,
     #[serde(default)]
     pub image: ImageSettings,
+    #[serde(default)]
     pub base: Base,
     #[serde(default)]
     pub apt: Apt,
@@ -62,6 +64,8 @@ pub struct Sections {
     pub copies: Vec<Copy>,
     #[serde(default, rename = "step")]
     pub steps: Vec<Step>,
+    #[serde(default, rename = "model")]
+    pub models: BTreeMap<Name, model::Wish>,
     pub user: Option<Wish>,
     #[serde(default)]
     pub run: Run,
@@ -70,6 +74,20 @@ pub struct Sections {
 }
 
 impl Sections {
+    /// Models with no base make an image of weights alone. Its users mount `/models`, so no link may lead out of that.
+    fn complete_models(&mut self) -> Result<()> {
+        if matches!(self.base, Base::Unstated) {
+            let has_more = !self.steps.is_empty() || !self.apt.packages.is_empty();
+            ensure!(!self.models.is_empty() && !has_more, "missing key `base`: add [base] with an `image`");
+            let is_alone = self.models.len() == 1;
+            for (name, wish) in &mut self.models {
+                wish.to.get_or_insert(if is_alone { "/models".into() } else { format!("/models/{name}") }.parse()?);
+            }
+            self.base = Base::Scratch;
+        }
+        self.models.iter().try_for_each(|(name, wish)| wish.check().with_context(|| format!("[model.{name}]")))
+    }
+
     /// Checks the names that sections use of each other, and hashes local files.
     fn complete(
         &mut self,
@@ -77,8 +95,10 @@ impl Sections {
         format: Format,
         lines: &BTreeMap<Name, usize>,
     ) -> Result<BTreeMap<Name, trees::Pin>> {
+        self.complete_models()?;
         let has_source = |name: &Name| self.source.get(name).with_context(|| format!("there is no [source.{name}]"));
         self.image.check()?;
+
         ensure!(
             self.image.user.is_none() || self.user.is_none(),
             "[user] and `user` in [image] both say who runs the image"

@@ -15,13 +15,21 @@ use crate::python::Link;
 use crate::sandbox::Resource;
 use crate::util::{AbsolutePath, WebUrl, is_default};
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "BaseKeys", rename_all = "lowercase")]
 pub enum Base {
+    /// Only until the manifest is complete.
+    #[default]
+    #[serde(skip_serializing)]
+    Unstated,
     Image(Location),
     Manifest(PathBuf),
     Scratch,
-    Bootstrap { suite: Option<Word>, mirror: Option<WebUrl>, keyring: Option<Link> },
+    Bootstrap {
+        suite: Option<Word>,
+        mirror: Option<WebUrl>,
+        keyring: Option<Link>,
+    },
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 
 use super::{Operation, operations};
-use crate::conda;
 use crate::format::Format;
 use crate::lockfile::Lock;
 use crate::python::Pin;
 use crate::store::Digest;
 use crate::util::Problem;
+use crate::{conda, model};
 
 /// The pins of each wheel layer, bottom first. `deletes` says whether the first wheels need a layer that deletes
 /// files of the base, which only the base's files can tell.
 pub fn wheel_layers(lock: &Lock, deletes: bool) -> Result<Vec<Vec<&Pin>>> {
     let operations = operations(lock);
-    let of_conda = lock.conda.as_ref().map_or(0, |plan| conda_layers(lock, plan).len());
-    let used = operations.iter().map(Operation::reserved_layers).sum::<usize>() + of_conda + usize::from(deletes);
+    let of_shards: usize = lock.models.values().map(|pin| shard_layers(lock, pin).len()).sum();
+    let used = fixed_layers(lock, &operations) + of_shards + usize::from(deletes);
     let parts = operations.iter().filter(|operation| !operation.pins().is_empty()).count();
     let (least, most) = (used + parts, lock.max_layers());
     if least > most {
@@ -36,6 +36,22 @@ pub fn wheel_layers(lock: &Lock, deletes: bool) -> Result<Vec<Vec<&Pin>>> {
     let describe = |pin: &Pin| (pin.name.to_string(), pin.size);
     let top = group(lock.format(), late, describe, if early.is_empty() { room } else { (room / 4).max(1) });
     Ok([group(lock.format(), early, describe, room - top.len()), top].concat())
+}
+
+fn fixed_layers(lock: &Lock, operations: &[Operation]) -> usize {
+    let of_conda = lock.conda.as_ref().map_or(0, |plan| conda_layers(lock, plan).len());
+    operations.iter().map(Operation::reserved_layers).sum::<usize>() + of_conda
+}
+
+/// Shards come before wheels, which cost less to make again. They share a layer, so many in each, only if they must.
+pub fn shard_layers<'a>(lock: &Lock, pin: &'a model::Pin) -> Vec<Vec<&'a model::File>> {
+    let format = lock.format();
+    let for_wheels = if lock.pip.is_some() { format.shared_layers } else { 0 };
+    let room = lock.max_layers().saturating_sub(fixed_layers(lock, &operations(lock)) + for_wheels);
+    let counts: Vec<_> = lock.models.values().map(|pin| pin.shards(format).len()).collect();
+    let fits = |each: &usize| counts.iter().map(|count| count.div_ceil(*each)).sum::<usize>() <= room;
+    let most = counts.iter().copied().max().unwrap_or(0).max(1);
+    pin.shards(format).chunks((1..most).find(fits).unwrap_or(most)).map(<[_]>::to_vec).collect()
 }
 
 /// They get a third of what the base leaves, whatever else the image has, since they are made before the rest is locked.

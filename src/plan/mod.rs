@@ -7,9 +7,9 @@ mod tests;
 use crate::lockfile::{Lock, Step};
 use crate::manifest::Copy;
 use crate::python::Pin;
-use crate::source::Place;
+use crate::source::{Name, Place};
 use crate::util::text;
-use crate::{apt, conda};
+use crate::{apt, conda, model};
 
 /// The label of the layer that deletes the packages which wheels replace.
 pub const REMOVAL: &str = "remove replaced Python packages";
@@ -31,6 +31,7 @@ pub enum Operation<'a> {
     },
     Step(&'a Step),
     StepWheels(&'a Step),
+    Model(&'a Name, &'a model::Pin),
     UserAndLock,
     /// Compresses with zstd if that is asked for, and writes the run-time settings.
     Finish,
@@ -58,6 +59,8 @@ pub fn operations(lock: &Lock) -> Vec<Operation<'_>> {
         }));
     }
     all.extend((!above.is_empty()).then_some(Operation::Wheels { pins: above, is_above_steps: true }));
+    // Above the steps, so that a new commit reruns none.
+    all.extend(lock.models.iter().map(|(name, pin)| Operation::Model(name, pin)));
     all.extend(copies(&|copy| copy.late));
     all.extend([Operation::UserAndLock, Operation::Finish]);
     all
@@ -70,16 +73,17 @@ impl Operation<'_> {
             Self::Apt(_) => "apt packages".into(),
             Self::Copy(copy) => format!("copy {}", copy.to),
             Self::Step(step) => format!("step {}", step.name),
+            Self::Model(name, _) => format!("model {name}"),
             Self::UserAndLock => "user and lock".into(),
             _ => String::new(),
         }
     }
 
-    /// How many layers the budget keeps for it, beside those that it shares out for `pins`.
+    /// How many layers the budget keeps for it, beside those that it shares out for packages and shards.
     fn reserved_layers(&self) -> usize {
         match self {
             Self::Base(layers) => *layers,
-            Self::Apt(_) | Self::Copy(_) | Self::UserAndLock => 1,
+            Self::Apt(_) | Self::Copy(_) | Self::Model(..) | Self::UserAndLock => 1,
             Self::Variables | Self::Prepare | Self::Finish => 0,
             Self::Conda(plan) => usize::from(!plan.removed.is_empty()) + usize::from(plan.runs_commands()),
             Self::Wheels { pins, is_above_steps } => {

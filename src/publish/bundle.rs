@@ -15,9 +15,9 @@ use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::python::index::Indexes;
 use crate::source::{Files, Sources};
-use crate::store::{Blob, Store};
+use crate::store::{Blob, Digest};
 use crate::util::{Problem, files, parallel, progress::Task};
-use crate::{apt, conda, image, python, record};
+use crate::{apt, conda, image, model, python, record};
 
 const VERSION: u32 = 1;
 const TABLE: &str = "bundle.json";
@@ -31,6 +31,9 @@ struct Table {
     /// Of local files, each with the name of a single file.
     copies: Vec<(Files, String)>,
     blobs: Vec<Blob>,
+    /// The layers of models' shards, by their keys.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    shards: BTreeMap<Digest, Blob>,
 }
 
 /// Brings the inputs of `lock` and of its stages into the store, and lists them in `table`.
@@ -70,6 +73,13 @@ fn gather(machine: &Machine, lock: &mut Lock, folder: &Path, table: &mut Table) 
     }
     python::fetch_all(lock.pins(), &Indexes::new(machine), &sources, folder)?;
     blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(|pin| Blob { digest: pin.sha256, size: pin.size }));
+    assemble::fetch_weights(machine, lock)?;
+    for shards in assemble::all_shards(machine, lock)? {
+        blobs.push(*table.shards.entry(shards.key()).or_insert(shards.layer(machine)?.blob));
+    }
+    for pin in lock.models.values() {
+        blobs.extend(model::fetch_small_files(machine, pin, lock.format())?);
+    }
     let (format, mut copies) = (lock.format(), Vec::new());
     for copy in &mut lock.copies {
         let Some((files, tree)) = copy.local_files(folder, format)? else { continue };
@@ -114,7 +124,8 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
 }
 
 /// Brings a bundle's inputs into the store, each checked by its hash, and returns its lock.
-pub fn import(store: &Store, path: &Path) -> Result<Lock> {
+pub fn import(machine: &Machine, path: &Path) -> Result<Lock> {
+    let store = machine.store;
     let file = fs_err::File::open(path).map_err(|error| Problem::usage(error.to_string()))?;
     let task = Task::start(&format!("Reading {}", path.display()), Some(file.metadata()?.len()));
     let read = || {
@@ -140,7 +151,13 @@ pub fn import(store: &Store, path: &Path) -> Result<Lock> {
             .copies
             .into_iter()
             .try_for_each(|(files, name)| keep_copied(store, files.validated(store)?, &name).map(drop))?;
-        Lock::parse(&path.to_string_lossy(), &table.lock)
+        let lock = Lock::parse(&path.to_string_lossy(), &table.lock)?;
+        for stage in lock.with_stages() {
+            for shards in assemble::all_shards(machine, stage)?.iter().filter(|shards| shards.missing(machine) > 0) {
+                shards.adopt(store, *table.shards.get(&shards.key()).context("it lacks a layer of weights")?)?;
+            }
+        }
+        anyhow::Ok(lock)
     };
     read().with_context(|| format!("cannot use the bundle {}", path.display()))
 }

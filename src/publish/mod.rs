@@ -1,8 +1,10 @@
-//! Publishing: pushes with their attestations, and bundles.
+//! Publishing: pushes with their attestations, bundles and squashfs files.
 
 pub mod bundle;
+mod enroot;
 mod provenance;
 pub mod sbom;
+pub mod squashfs;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::sbom::purl;
+use super::sbom::{purl, purl_of_model};
 use crate::lockfile::Lock;
 use crate::store::Digest;
 
@@ -45,6 +45,13 @@ fn inputs(lock: &Lock, system: &str) -> Vec<Value> {
         add(format!("files of {name}"), None, "mlimgTree", hex(pin.tree));
     }
     lock.copies.iter().for_each(|copy| add(format!("copy to {}", copy.to), None, "mlimgTree", hex(copy.tree)));
+    for (name, pin) in &lock.models {
+        let uri = purl_of_model(pin);
+        add(format!("model {name}"), Some(uri), "gitCommit", Some(pin.commit.to_string()));
+        pin.files
+            .iter()
+            .for_each(|it| add(format!("model {name}: {}", it.path), None, "sha256", Some(it.sha256.hex())));
+    }
     for step in &lock.steps {
         let name = format!("step {}", step.name);
         step.responses.iter().for_each(|it| add(name.clone(), Some(it.request.url.clone()), "sha256", hex(it.sha256)));

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{ExtraName, Requirement};
+use crate::licence;
+pub use crate::util::text::fields;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Metadata {
@@ -11,6 +13,8 @@ pub struct Metadata {
     pub extras: Vec<String>,
     #[serde(default)]
     pub requires_python: Option<String>,
+    #[serde(default)]
+    pub licences: Vec<String>,
 }
 
 impl Metadata {
@@ -19,6 +23,7 @@ impl Metadata {
             requires: fields(text, "Requires-Dist"),
             extras: fields(text, "Provides-Extra"),
             requires_python: fields(text, "Requires-Python").pop(),
+            licences: licence::of_python(text),
         }
     }
 
@@ -34,19 +39,4 @@ impl Metadata {
     pub fn extra_names(&self) -> impl Iterator<Item = ExtraName> {
         self.extras.iter().filter_map(|extra| extra.replace(' ', "-").parse().ok())
     }
-}
-
-/// The values of a header in an email-style file, such as METADATA, PKG-INFO or WHEEL.
-pub fn fields(text: &str, name: &str) -> Vec<String> {
-    let (mut values, mut is_wanted) = (Vec::<String>::new(), false);
-    for line in text.lines().take_while(|line| !line.is_empty()) {
-        if !line.starts_with([' ', '\t']) {
-            let value = line.split_once(':').filter(|(key, _)| key.eq_ignore_ascii_case(name));
-            is_wanted = value.is_some();
-            values.extend(value.map(|(_, value)| value.trim().to_owned()));
-        } else if let Some(value) = values.last_mut().filter(|_| is_wanted) {
-            value.push_str(line);
-        }
-    }
-    values
 }

@@ -77,6 +77,8 @@ pub struct Pin {
     pub late: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub required_by: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub license: Vec<String>,
 }
 
 impl Plan {
@@ -99,7 +101,7 @@ impl Pin {
     }
 
     pub fn new(parsed: &FileName, file: &str, blob: Blob) -> Self {
-        let (index, find_links, url, path, source, replaces, late, required_by) = Default::default();
+        let (index, find_links, url, path, source, replaces, late, required_by, license) = Default::default();
         let (name, version, file) = (parsed.name.clone(), parsed.version.clone(), file.to_owned());
         Self {
             name,
@@ -115,6 +117,7 @@ impl Pin {
             replaces,
             late,
             required_by,
+            license,
         }
     }
 

@@ -13,7 +13,7 @@ use crate::store::{Digest, SharedResults, Store, Supplier};
 use crate::util::held;
 
 /// Results that are a layer, which may go into the pushed image without being downloaded.
-const LAYERS: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "wheels", "zstd"];
+const LAYERS: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "model", "shards", "wheels", "zstd"];
 const OTHERS: &[&str] = &["backend", "listing", "python", "responses", "step"];
 
 pub struct Cache {

@@ -4,6 +4,7 @@ mod conda;
 mod debs;
 mod interpreter;
 mod like_docker;
+mod models;
 mod pip;
 mod recordings;
 mod sources;
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 
 use crate::assemble::{self, CopiedFiles};
 use crate::gpu::libraries::OwnBuilds;
-use crate::image::{Location, Platform};
+use crate::image::{Location, Platform, names};
 use crate::lockfile::{self, Lock, ManifestStamp};
 use crate::machine::Machine;
 use crate::manifest::{Base, ImageSettings, Manifest};
@@ -32,7 +33,7 @@ use variables::expanded;
 /// Which earlier pins to let go of.
 #[derive(Clone)]
 pub enum Upgrade {
-    /// Packages, sources, steps, `base` or `format`. There may be none.
+    /// Packages, sources, steps, models, `base` or `format`. There may be none.
     Named(Vec<String>),
     All,
 }
@@ -67,6 +68,7 @@ impl Upgrade {
             lock.sources
                 .keys()
                 .chain(lock.stages.keys())
+                .chain(lock.models.keys())
                 .chain(lock.steps.iter().map(|step| &step.name))
                 .map(|name| plain(name.as_str())),
         );
@@ -175,6 +177,7 @@ impl Locker<'_> {
             lock.image.env = expanded(&lock.image.env, &assembly)?;
         }
         assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Prepare))?;
+        lock.models = self.models(&assembly, &lock)?;
         interpreter.require(&assembly, wishes.pip.interpreter())?;
         for layer in &assembly.image.layers[lock.base.layers..] {
             let added = layer::list(machine.store, layer)?;
@@ -208,6 +211,7 @@ impl Locker<'_> {
         }
         require_shells(&lock, &assembly.tree)?;
         budget::wheel_layers(&lock, deletes)?;
+        self.warn_of_little_disk(&lock)?;
         drop(assembly);
         self.record(&mut lock, previous, &sources)?;
         lock.unpin_own_code();
@@ -234,7 +238,7 @@ impl Locker<'_> {
                 let suite = suite.as_ref().map(ToString::to_string);
                 return self.bootstrap(suite, mirror.as_ref(), keyring.as_ref(), previous, platform);
             }
-            Base::Scratch => return Ok(lockfile::Base { scratch: true, ..lockfile::Base::default() }),
+            Base::Scratch | Base::Unstated => return Ok(lockfile::Base { scratch: true, ..lockfile::Base::default() }),
             Base::Manifest(_) => {
                 let (manifest, earlier) = (
                     self.manifest.base.as_ref().context("the base was not read")?,
@@ -263,7 +267,14 @@ impl Locker<'_> {
             return Ok(previous.clone());
         }
         let (digest, image) = self.machine.locate(&found_at, platform, &self.manifest.folder())?;
+        let built = match &found_at {
+            Location::Name(name, _) if self.manifest.format.describes_parts => {
+                names::seen_from(self.machine.store, name, &self.manifest.folder())?.is_some()
+            }
+            _ => false,
+        };
         Ok(lockfile::Base {
+            built,
             image: Some(recorded),
             digest: Some(digest),
             layers: image.layers.len(),

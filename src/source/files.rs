@@ -35,6 +35,10 @@ pub(super) enum At {
 }
 
 impl File {
+    pub fn is_behind_a_link(&self) -> bool {
+        matches!(&self.at, At::Host(path) if path.is_symlink())
+    }
+
     pub(super) fn stored(blob: Blob, is_executable: bool) -> Self {
         Self { blob, is_executable, at: At::Store(blob.digest, 0) }
     }

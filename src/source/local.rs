@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -16,6 +16,28 @@ use crate::util::{Problem, text};
 /// folders marked as caches, empty folders, and mlimg's locks, which would hold their own hash.
 pub fn read_local(root: &Path, exclude: &Matcher) -> Result<Files> {
     read_without(root, |path, _, is_folder| Ok(exclude.matches(path, is_folder)))
+}
+
+/// Puts files in the place of the links that lead from a snapshot of the Hub's cache to its blobs, unless `root` has those too.
+pub fn follow_snapshot_links(root: &Path, files: &mut Files) -> Result<()> {
+    let root = fs_err::canonicalize(root)?;
+    for (path, item) in &mut files.0 {
+        let (Item::Link(target), link) = (&item, root.join(path)) else { continue };
+        let Some(rest) = link.ancestors().zip(0..).find_map(|(folder, depth)| {
+            let is_outside = folder.ends_with("snapshots") && root.starts_with(folder) && depth > 0;
+            target.strip_prefix(&format!("{}blobs/", "../".repeat(depth))).filter(|_| is_outside)
+        }) else {
+            continue;
+        };
+        if !rest.contains('/') {
+            let problem =
+                |_| Problem::usage(format!("{} leads to no file", link.display())).hint("download the model again");
+            let status = link.metadata().map_err(problem)?;
+            let blob = Blob { digest: Digest::of_file(&link)?, size: status.len() };
+            *item = Item::File(File { blob, is_executable: false, at: At::Host(link) });
+        }
+    }
+    Ok(())
 }
 
 /// Like `read_local`, without what is not the project's code: what its `.gitignore` files name, environments and
@@ -51,7 +73,17 @@ fn read_without(root: &Path, mut is_left_out: impl FnMut(&str, &Path, bool) -> R
     while let Some(entry) = walk.next().transpose()? {
         let (path, kind) = (name_of(entry.path().strip_prefix(&real)?)?, entry.file_type());
         let is_own = entry.file_name() == ".git" || entry.path().join("CACHEDIR.TAG").exists() || is_lock(entry.path());
-        if (is_left_out(&path, entry.path(), kind.is_dir())? || is_own) && !path.is_empty() {
+        let is_excluded = is_left_out(&path, entry.path(), kind.is_dir())?;
+        if (is_excluded || is_own) && !path.is_empty() {
+            let is_model = |inner: &PathBuf| {
+                inner.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
+            };
+            if !is_excluded && kind.is_dir() && crate::util::files::list(entry.path()).iter().any(is_model) {
+                tracing::warn!(
+                    "{} is left out, as it is marked as a cache. Name that folder itself, or use [model]",
+                    entry.path().display()
+                );
+            }
             if kind.is_dir() {
                 walk.skip_current_dir();
             }

@@ -17,7 +17,7 @@ pub use archive::{unpack, unpack_stored};
 pub use files::{Files, Item};
 #[cfg(test)]
 pub use lfs::pointed_to;
-pub use local::{is_lock, read_local, read_project};
+pub use local::{follow_snapshot_links, is_lock, read_local, read_project};
 pub use patterns::{Matcher, Patterns};
 pub use pin::{Patch, Pin, Sources};
 pub use place::{Name, Place};

@@ -75,7 +75,7 @@ pub fn bare_digest_if_any<S: serde::Serializer>(digest: &Option<Digest>, seriali
     digest.map(|digest| digest.hex()).serialize(serializer)
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Hasher(Sha256);
 
 impl Hasher {
@@ -100,7 +100,7 @@ impl Write for Hasher {
 }
 
 /// For a blob on its way into the store. Its CRC-32 later shows damage in a third of the time that hashing takes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct BlobHasher(Hasher, crc32fast::Hasher);
 
 impl BlobHasher {

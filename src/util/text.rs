@@ -101,6 +101,21 @@ fn without_bare_login(word: &str) -> String {
     }
 }
 
+/// The values of a header in an email-style file, such as METADATA, PKG-INFO or WHEEL.
+pub fn fields(text: &str, name: &str) -> Vec<String> {
+    let (mut values, mut is_wanted) = (Vec::<String>::new(), false);
+    for line in text.lines().take_while(|line| !line.is_empty()) {
+        if !line.starts_with([' ', '\t']) {
+            let value = line.split_once(':').filter(|(key, _)| key.eq_ignore_ascii_case(name));
+            is_wanted = value.is_some();
+            values.extend(value.map(|(_, value)| value.trim().to_owned()));
+        } else if let Some(value) = values.last_mut().filter(|_| is_wanted) {
+            value.push_str(line);
+        }
+    }
+    values
+}
+
 /// The last `count` lines that are not blank, indented.
 pub fn tail(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();

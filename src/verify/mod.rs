@@ -3,6 +3,7 @@
 mod entry_point;
 mod fleet;
 mod libraries;
+mod models;
 mod on_gpu;
 mod packages;
 mod programs;
@@ -217,6 +218,9 @@ impl Verifier<'_> {
         }
         checks.add("shared libraries", || self.libraries(inventory.as_ref()))?;
         checks.add("driver libraries", || self.driver_libraries())?;
+        for (name, pin) in self.lock.into_iter().flat_map(Lock::all_models) {
+            checks.add(&format!("model {name}"), || self.model(pin))?;
+        }
         for module in &self.wishes.imports {
             checks.add(&format!("import {module}"), || self.import(With::Nothing, module.as_str()))?;
         }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use indicatif::HumanBytes;
 use oci_spec::distribution::Reference;
 use serde::Serialize;
@@ -18,10 +18,28 @@ use crate::inspect::differing_files;
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::manifest::Codec;
-use crate::publish::{Push, bundle};
+use crate::publish::{Push, bundle, squashfs};
 use crate::store::Digest;
 use crate::util::{Problem, text};
 use crate::verify::{Report, Subject};
+
+#[derive(Clone, derive_more::Display)]
+pub enum Output {
+    Image(FileForm),
+    #[display("squashfs:{}", _0.display())]
+    Squashfs(PathBuf),
+}
+
+impl std::str::FromStr for Output {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.strip_prefix("squashfs:") {
+            Some(path) if !path.is_empty() => Ok(Self::Squashfs(path.into())),
+            _ => text.parse().map(Self::Image).map_err(|error| anyhow!("{error}, and it is not squashfs:FILE")),
+        }
+    }
+}
 
 pub struct Request<'a> {
     pub file: &'a Option<PathBuf>,
@@ -31,7 +49,7 @@ pub struct Request<'a> {
     pub user: &'a Option<Replacement>,
     pub check: bool,
     pub verify: bool,
-    pub output: &'a Option<FileForm>,
+    pub output: &'a Option<Output>,
     pub load: bool,
     /// What to load it as, in place of its own name.
     pub names: &'a [String],
@@ -58,9 +76,12 @@ impl Built {
 impl Request<'_> {
     pub fn run(&self, machine: &mut Machine) -> Result<Built> {
         let names = self.names_in_docker()?;
+        if let Some(Output::Squashfs(_)) = self.output {
+            squashfs::program()?;
+        }
         let (store, engine) = (machine.store, self.load.then(Engine::connect).transpose()?);
         let (lock, folder) =
-            match (self.file, self.bundle.as_ref().map(|path| bundle::import(store, path)).transpose()?) {
+            match (self.file, self.bundle.as_ref().map(|path| bundle::import(machine, path)).transpose()?) {
                 (None, Some(lock)) => (lock, PathBuf::new()),
                 (file, bundled) => locks::find(
                     machine,
@@ -91,7 +112,10 @@ impl Request<'_> {
         if report.as_ref().is_none_or(|report| report.ok) {
             names::give(store, &name, &folder, digest)?;
             if let Some(destination) = self.output {
-                image::export(store, &digest, &name, destination, &early)?;
+                match destination {
+                    Output::Image(form) => image::export(store, &digest, &name, form, &early)?,
+                    Output::Squashfs(path) => squashfs::write(machine, &image, &format!("{name}@{digest}"), path)?,
+                }
                 tracing::info!("Wrote {destination}");
             }
             if let Some(engine) = engine {
@@ -143,8 +167,11 @@ impl Request<'_> {
                 let layers = listen();
                 scope.spawn(move || push.send_early(store, layers));
             }
-            let layout =
-                if let Some(FileForm::Layout { folder, .. }) = self.output { Some((folder, listen())) } else { None };
+            let layout = if let Some(Output::Image(FileForm::Layout { folder, .. })) = self.output {
+                Some((folder, listen()))
+            } else {
+                None
+            };
             let copier = layout
                 .map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building)));
             let digest = build(machine, lock, folder, self.user.as_ref());

@@ -216,13 +216,14 @@ impl<'a> Context<'a> {
         let (all, of_early) =
             (reasons(&solution, &solver.roots, &inventory.markers), reasons(&solution, &early, &inventory.markers));
         let (mut packages, mut undated) = (Vec::new(), Vec::new());
-        for (_, offer) in solution::files(&solution) {
+        for (chosen, offer) in solution::files(&solution) {
             let name = &offer.parsed.name;
             packages.push(Pin {
                 replaces: base.staying.get(name).or(base.removed.get(name)).map(|installed| installed.version()),
                 late: matches!(&offer.listing, Listing::Project(Place::Source(source, _)) if self.lock.sources[source].own_code) || for_steps.as_ref().map_or(all.contains_key(name) && !of_early.contains_key(name), |seen| !seen.contains_key(name)),
                 required_by: all.get(name).into_iter().flat_map(|reason| reason.required_by.clone()).collect(),
-                ..self.pin(offer)?
+                license: chosen.metadata.licences.iter().filter(|_| self.lock.format().describes_parts).cloned().collect(),
+..self.pin(offer)?
             });
             if sections.pip.exclude_newer.is_some()
                 && offer.uploaded.is_none()

@@ -4,6 +4,7 @@ pub mod conda;
 pub mod debs;
 pub mod git;
 pub mod gpu;
+pub mod hub;
 pub mod images;
 pub mod servers;
 pub mod wheels;

@@ -60,13 +60,17 @@ impl Response {
             )
             .with("Content-Type", "text/html");
         }
-        let Ok(bytes) = std::fs::read(path) else { return Self::new(404, "") };
+        std::fs::read(path).map_or_else(|_| Self::new(404, ""), |bytes| Self::ranged(&bytes, request))
+    }
+
+    pub fn ranged(bytes: &[u8], request: &Request) -> Self {
         let Some((first, last)) =
             request.header("range").strip_prefix("bytes=").and_then(|range| range.split_once('-'))
         else {
             return Self::new(200, bytes);
         };
         let (Ok(first), Ok(last)) = (first.parse::<usize>(), last.parse::<usize>()) else { return Self::new(416, "") };
+        let last = last.min(bytes.len() - 1);
         Self::new(206, &bytes[first..=last]).with("Content-Range", format!("bytes {first}-{last}/{}", bytes.len()))
     }
 }

@@ -1,0 +1,115 @@
+//! The layers of a `[model]`: those of its shards, and one with its folders, links and small files.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::assembly::{Assembly, cached_layer};
+use crate::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree};
+use crate::lockfile::Lock;
+use crate::machine::Machine;
+use crate::model::{self, Pin, Shards};
+use crate::plan::budget;
+use crate::store::{Digest, PARALLEL_TRANSFERS};
+use crate::util::{Problem, parallel};
+
+fn shards_of(machine: &Machine, lock: &Lock, pin: &Pin) -> Result<Vec<Shards>> {
+    budget::shard_layers(lock, pin).iter().map(|files| Shards::new(machine, pin, files)).collect()
+}
+
+/// Each layer of shards that the lock's own models have.
+pub fn all_shards(machine: &Machine, lock: &Lock) -> Result<Vec<Shards>> {
+    Ok(lock.models.values().map(|pin| shards_of(machine, lock, pin)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// How many bytes of them are still to be downloaded.
+pub fn missing_weights(machine: &Machine, lock: &Lock) -> Result<u64> {
+    let sizes = parallel::map(PARALLEL_TRANSFERS, &all_shards(machine, lock)?, |shards| Ok(shards.missing(machine)))?;
+    Ok(sizes.into_iter().fold(0, u64::saturating_add))
+}
+
+/// Before any step, which could take hours. A push gets each layer as soon as it is whole.
+pub fn fetch_weights(machine: &Machine, lock: &Lock) -> Result<()> {
+    machine.store.require_room(missing_weights(machine, lock)?, "downloading the weights")?;
+    lock.models.values().try_for_each(|pin| layers(machine, lock, pin).map(drop))
+}
+
+fn layers(machine: &Machine, lock: &Lock, pin: &Pin) -> Result<Vec<Layer>> {
+    let layer = |shards: &Shards| shards.layer(machine).inspect(|layer| machine.announce(layer));
+    parallel::map(PARALLEL_TRANSFERS, &shards_of(machine, lock, pin)?, layer)
+        .with_context(|| format!("cannot get the model {}", pin.repo))
+}
+
+#[derive(serde::Serialize)]
+enum Content {
+    Text(String),
+    Stored(Digest),
+    /// In a layer below. It is here for the folders that lead to it.
+    Shard,
+}
+
+pub fn add(assembly: &mut Assembly, lock: &Lock, pin: &Pin, label: &str) -> Result<()> {
+    let (machine, format) = (assembly.machine, assembly.format);
+    let entries = entries(&assembly.tree, lock, pin).with_context(|| format!("cannot add the {label}"))?;
+    let key: Vec<_> = entries.values().map(|(entry, content)| (Digest::of(entry.header()), content)).collect();
+    let rest = cached_layer(machine, format, "model", &key, || {
+        model::fetch_small_files(machine, pin, format)?;
+        let mut writer = LayerWriter::new(machine.store)?;
+        for (entry, content) in entries.values() {
+            match content {
+                Content::Text(text) => writer.append(entry, text.as_bytes())?,
+                Content::Stored(digest) => writer.append(entry, machine.store.open_blob(digest)?)?,
+                Content::Shard => {}
+            }
+        }
+        writer.finish()
+    })?;
+    for (layer, files) in layers(machine, lock, pin)?.into_iter().zip(budget::shard_layers(lock, pin)) {
+        let names: Vec<_> = files.iter().map(|file| &file.path).collect();
+        assembly.push(layer, &format!("{label}: {}", crate::util::text::some_of(&names, 1)))?;
+    }
+    assembly.push(rest, label)?;
+    if pin.cache {
+        // With a network, the Hub's client would follow the live branch, and try to write that into the cache.
+        let variables = [("HF_HUB_CACHE", pin.to.as_str()), ("HF_HUB_OFFLINE", "1")];
+        let unstated = variables.into_iter().filter(|(name, _)| lock.image.env.keys().all(|it| it.as_str() != *name));
+        assembly.image.set_variables(unstated.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    }
+    Ok(())
+}
+
+fn entries(tree: &Tree, lock: &Lock, pin: &Pin) -> Result<BTreeMap<PathBuf, (Entry, Content)>> {
+    let mut all = Vec::new();
+    for file in &pin.files {
+        let (path, kind) = (pin.path_of(file), Kind::File { size: file.size });
+        if !file.is_shard(lock.format()) {
+            all.push((path, kind, Content::Stored(file.sha256)));
+            continue;
+        }
+        all.push((pin.place_of(file), kind, Content::Shard));
+        if pin.cache {
+            let up = "../".repeat(1 + file.path.as_str().split('/').count());
+            let target = format!("{up}blobs/{}", file.sha256.hex());
+            all.push((path, Kind::Symlink(target.into()), Content::Text(String::new())));
+        }
+    }
+    // Loading by name asks for `main`, whatever the revision was.
+    for name in pin.rev.iter().map(|rev| rev.as_str()).filter(|rev| *rev != pin.commit.as_str()).chain(["main"]) {
+        let (commit, path) = (pin.commit.to_string(), format!("{}/refs/{name}", pin.folder()));
+        all.extend(pin.cache.then(|| (path, Kind::File { size: commit.len() as u64 }, Content::Text(commit))));
+    }
+    let mut entries = BTreeMap::new();
+    for (path, kind, content) in all {
+        if tree.get(&path).is_some_and(|node| node.shape == Shape::Folder) {
+            bail!(Problem::usage(format!("the image has a folder at {path}")).hint("choose another `to`"));
+        }
+        let mode = if matches!(kind, Kind::Symlink(_)) { 0o777 } else { 0o644 };
+        entries.insert(PathBuf::from(&path[1..]), (Entry::new(&path[1..], kind, mode), content));
+    }
+    if let Some(path) = entries.keys().find(|path| path.ancestors().skip(1).any(|up: &Path| entries.contains_key(up))) {
+        bail!("/{} lies inside another of its files", path.display());
+    }
+    tree.add_parents(&mut entries, |folder| (folder, Content::Text(String::new())))?;
+    Ok(entries)
+}
