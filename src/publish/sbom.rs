@@ -148,7 +148,9 @@ fn conjunction(parts: &[String]) -> String {
 
 /// The ID under which SPDX has a licence that is not on its list.
 fn reference(stated: &str) -> String {
-    format!("LicenseRef-{}", Digest::of(stated).short())
+    // Scanners show it, so it keeps the words. The hash keeps apart names that differ only in other signs.
+    let words = stated.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').filter(|word| !word.is_empty());
+    format!("LicenseRef-{}", text::join(words.chain([&Digest::of(stated).hex()[..6]]), "-"))
 }
 
 fn spdx(image: &Package, packages: &[Package], system: Option<&(String, String)>) -> Value {

@@ -1,8 +1,10 @@
 //! An image as one squashfs file. mksquashfs writes it from a tar of the merged layers, so nothing is unpacked.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -18,7 +20,7 @@ use crate::sandbox::is_portable_xattr;
 use crate::util::{Problem, child, files, progress::Task, text};
 
 /// The default level of 15 takes ten times as long, and gains little on libraries and weights.
-const OPTIONS: &str = "-tar -noappend -all-root -root-mode 755 -comp zstd -Xcompression-level 3 -mem 128M \
+const OPTIONS: &str = "-tar -noappend -all-root -root-mode 755 -comp zstd -Xcompression-level 3 -noI -mem 128M \
     -exit-on-error -quiet -no-progress";
 
 pub fn program() -> Result<PathBuf> {
@@ -38,7 +40,7 @@ pub fn write(machine: &Machine, image: &Image, origin: &str, path: &Path) -> Res
         let said = store.temporary_file()?;
         let mut command = child::tied(program()?);
         command.args(["-", &format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())]);
-        command.args(OPTIONS.split_whitespace()).args(["-mkfs-time", &time, "-root-time", &time]);
+        command.args(OPTIONS.split_whitespace()).args(["-mkfs-time", &time]);
         command.env_remove("SOURCE_DATE_EPOCH").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(said.reopen()?);
         let mut writer = command.spawn()?;
         let input = BufWriter::with_capacity(1 << 17, writer.stdin.take().context("mksquashfs has no input")?);
@@ -54,8 +56,23 @@ pub fn write(machine: &Machine, image: &Image, origin: &str, path: &Path) -> Res
                     .hint("it must be 4.5.1 or later, with zstd")
             );
         }
-        merged
+        merged.and_then(|()| set_time_of_root(file))
     })
+}
+
+/// mksquashfs 4.5 gives it the present time, whatever `-root-time` says. `-noI` leaves it open to be set here.
+fn set_time_of_root(file: &File) -> Result<()> {
+    const BLOCK: u64 = 8192;
+    let field = |offset| {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, offset).map(|()| u64::from_le_bytes(bytes))
+    };
+    let (root, inodes) = (field(32)?, field(64)?);
+    for (byte, place) in u32::try_from(EPOCH)?.to_le_bytes().into_iter().zip((root & 0xFFFF) + 8..) {
+        // Each block of inodes starts with its length, in two bytes.
+        file.write_all_at(&[byte], inodes + (root >> 16) + place + 2 * (1 + place / BLOCK))?;
+    }
+    Ok(())
 }
 
 fn header(kind: EntryType, mode: u32, size: u64, time: u64) -> Header {

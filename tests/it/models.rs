@@ -83,7 +83,7 @@ fn lock_reads_only_headers_and_the_layers_outlast_other_changes() {
         "Apache-2.0",
     ]);
 
-    manifest(&project, "to = '/bin/m'\n[image]\nmax-layers = 5");
+    manifest(&project, "to = '/bin/m'\n[image]\nmax-layers = 5\n[user]\nname = 'app'");
     assert_eq!(weights(&project).len(), 1);
     project.mlimg("verify").exits(0).says(&["6 files are in /usr/bin/m"]);
 }

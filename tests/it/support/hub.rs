@@ -112,7 +112,6 @@ impl Repository {
 }
 
 pub struct Hub {
-    
     /// Another host, to which large files redirect.
     pub storage: Server,
     repository: Arc<Mutex<Repository>>,
