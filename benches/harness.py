@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,12 +14,14 @@ import threading
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 
 RESULTS: dict[str, dict[str, float]] = {}
+# The size of each body that the servers have sent.
+SENT: list[int] = []
 
 
 class Timing(NamedTuple):
@@ -86,8 +89,31 @@ def registry() -> Iterator[str]:
 
 
 class Files(SimpleHTTPRequestHandler):
-    def copyfile(self, source: Any, outputfile: Any) -> None:
-        self.connection.sendfile(source)
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        path = Path(self.translate_path(self.path))
+        if not path.is_file():
+            return super().do_GET()
+        size = path.stat().st_size
+        start, end = 0, size
+        asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
+        if asked and asked[1]:
+            start, end = int(asked[1]), min(int(asked[2] or size) + 1, size)
+        elif asked:
+            start = max(0, size - int(asked[2]))
+        self.send_response(206 if asked else 200)
+        if asked:
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
+        self.send_header("Content-Length", str(end - start))
+        self.end_headers()
+        with open(path, "rb") as file, suppress(ConnectionError):
+            SENT.append(self.connection.sendfile(file, start, end - start))
+
+    def end_headers(self) -> None:
+        self.send_header("Accept-Ranges", "bytes")
+        super().end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import chart
+import models
 import prefix
 import recording
 import scale
@@ -42,7 +43,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
-    parts = ["wheels", "docker", "buildah", "pigz", "conda", "recording", "scale"]
+    parts = ["wheels", "docker", "buildah", "pigz", "conda", "models"]
+    parts += ["recording", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
@@ -71,6 +73,8 @@ def main() -> None:
         Path("chart.svg").write_text(drawing)
     if "conda" not in skipped:
         prefix.measure()
+    if "models" not in skipped:
+        models.measure()
     if "recording" not in skipped:
         recording.measure()
     if "scale" not in skipped:
