@@ -304,7 +304,8 @@ fn wheels() {
         python::launchers(&String::from_utf8_lossy(bytes), &scheme).ok();
         source::unpack(store, store.open_blob(&digest).unwrap(), "a").ok();
         let Ok(wheel) = python::Wheel::open(store, &digest) else { return };
-        let layout = python::Layout::new("a".parse().unwrap(), digest, &wheel, &scheme, &Tree::default());
+        let layout = python::Outline::stored(store, &digest)
+            .and_then(|it| python::Layout::new("a".parse().unwrap(), it, &scheme, &Tree::default()));
         layout.and_then(|layout| layout.record([].into_iter())).ok();
         for member in wheel.members.values() {
             let entry = Entry::new(Path::new("a"), Kind::File { size: member.size }, 0o644);

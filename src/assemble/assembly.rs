@@ -14,7 +14,7 @@ use crate::image::{Image, Platform};
 use crate::layer::{Layer, Tree};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
-use crate::python::{self, Pin};
+use crate::python::{self, Fetcher, Pin};
 use crate::source::{Files, Name, Sources};
 use crate::store::Digest;
 
@@ -25,12 +25,15 @@ pub struct Assembly<'a> {
     /// The lock's.
     pub folder: &'a Path,
     pub sources: &'a Sources,
+    pub fetcher: Fetcher<'a>,
     /// The sources that are images, each with its layers once something has needed them.
     pub stages: BTreeMap<Name, (Lock, OnceLock<Vec<Layer>>)>,
     pub image: Image,
     pub tree: Tree,
     /// How many layers there are up to and including that of `[apt]`.
     pub apt_top: usize,
+    /// How many there are up to the last one that may change the interpreter, as wheels and weights do not.
+    pub interpreter_top: usize,
     pub state: State,
 }
 
@@ -67,6 +70,7 @@ impl Assembly<'_> {
     pub fn push(&mut self, layer: Layer, label: &str) -> Result<()> {
         self.machine.announce(&layer);
         self.image.push(layer, label);
+        self.interpreter_top = self.image.layers.len();
         self.state.content.push(layer.blob.digest);
         self.tree.add_layers(self.machine.store, &[layer], 1)
     }
@@ -78,6 +82,7 @@ impl Assembly<'_> {
             self.image.push(layer, &label);
             self.state.content.push(layer.blob.digest);
         }
+        self.interpreter_top = self.image.layers.len();
         self.tree.add_layers(self.machine.store, &self.image.layers[first..], self.machine.workers)
     }
 

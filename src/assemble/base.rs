@@ -10,6 +10,7 @@ use crate::image::{Image, Location};
 use crate::layer::Tree;
 use crate::lockfile::Lock;
 use crate::machine::Machine;
+use crate::python::Fetcher;
 use crate::sandbox::require_runnable;
 use crate::source::Sources;
 use crate::util::Problem;
@@ -46,5 +47,19 @@ pub fn start<'a>(machine: &'a Machine, lock: &Lock, folder: &'a Path, sources: &
     image.layers.iter().for_each(|layer| machine.announce(layer));
     let state = State { content: image.layers.iter().map(|layer| layer.blob.digest).collect(), ..State::default() };
     let stages = lock.stages.iter().map(|(name, stage)| (name.clone(), (stage.clone(), Default::default()))).collect();
-    Ok(Assembly { machine, format, platform, folder, sources, stages, apt_top: image.layers.len(), image, tree, state })
+    let (fetcher, top) = (Fetcher::new(machine, sources, folder), image.layers.len());
+    Ok(Assembly {
+        machine,
+        format,
+        platform,
+        folder,
+        sources,
+        fetcher,
+        stages,
+        apt_top: top,
+        interpreter_top: top,
+        image,
+        tree,
+        state,
+    })
 }

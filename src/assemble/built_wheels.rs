@@ -6,15 +6,19 @@ use anyhow::{Result, bail};
 
 use super::assembly::Assembly;
 use crate::lockfile::Lock;
-use crate::python::{self, Inventory, Metadata, PackageName, Pin, Plan, Unmet, Version, Wheel};
-use crate::store::Store;
+use crate::python::{self, Inventory, Metadata, PackageName, Pin, Plan, Unmet, Version};
+
 use crate::util::{Problem, text};
 
 pub type Installed<'a> = BTreeMap<PackageName, (Version, &'a Metadata)>;
 
-pub fn describe(store: &Store, pin: &Pin) -> Result<(PackageName, Version, Metadata)> {
-    let read = || Ok(Metadata::parse(&Wheel::open(store, &pin.sha256)?.info("METADATA")?));
-    Ok((pin.name.clone(), pin.version.clone(), store.memoize("metadata", &pin.sha256, |_| true, read)?))
+pub fn describe(assembly: &Assembly, pin: &Pin) -> Result<(PackageName, Version, Metadata)> {
+    let read = || Ok(Metadata::parse(&assembly.fetcher.outline(pin)?.parts.metadata));
+    Ok((
+        pin.name.clone(),
+        pin.version.clone(),
+        assembly.machine.store.memoize("metadata", &pin.sha256, |_| true, read)?,
+    ))
 }
 
 /// With the extras that the manifest asks for, and without what the lock tolerates.
@@ -37,7 +41,7 @@ pub fn check(assembly: &Assembly, lock: &Lock, built: &Plan) -> Result<()> {
     let mut installed: Installed = staying.map(|(name, found)| (name, (found.version(), &found.metadata))).collect();
     let provided = lock.steps.iter().flat_map(|step| &step.provides);
     installed.extend(provided.map(|stated| (stated.name.clone(), (stated.version.clone(), &unknown))));
-    let coming = built.packages.iter().map(|pin| describe(machine.store, pin)).collect::<Result<Vec<_>>>()?;
+    let coming = built.packages.iter().map(|pin| describe(assembly, pin)).collect::<Result<Vec<_>>>()?;
     installed.extend(coming.iter().map(|(name, version, metadata)| (name.clone(), (version.clone(), metadata))));
     let unmet = unmet(built, &installed, &inventory)?;
     if !unmet.is_empty() {

@@ -50,7 +50,7 @@ enum Content {
 }
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, pin: &Pin, label: &str) -> Result<()> {
-    let (machine, format) = (assembly.machine, assembly.format);
+    let Assembly { machine, format, interpreter_top, .. } = *assembly;
     let entries = entries(&assembly.tree, lock, pin).with_context(|| format!("cannot add the {label}"))?;
     let key: Vec<_> = entries.values().map(|(entry, content)| (Digest::of(entry.header()), content)).collect();
     let rest = cached_layer(machine, format, "model", &key, || {
@@ -70,6 +70,7 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, pin: &Pin, label: &str) -> Resu
         assembly.push(layer, &format!("{label}: {}", crate::util::text::some_of(&names, 1)))?;
     }
     assembly.push(rest, label)?;
+    assembly.interpreter_top = interpreter_top;
     if pin.cache {
         // With a network, the Hub's client would follow the live branch, and try to write that into the cache.
         let variables = [("HF_HUB_CACHE", pin.to.as_str()), ("HF_HUB_OFFLINE", "1")];
@@ -97,7 +98,7 @@ fn entries(tree: &Tree, lock: &Lock, pin: &Pin) -> Result<BTreeMap<PathBuf, (Ent
     // Loading by name asks for `main`, whatever the revision was.
     for name in pin.rev.iter().map(|rev| rev.as_str()).filter(|rev| *rev != pin.commit.as_str()).chain(["main"]) {
         let (commit, path) = (pin.commit.to_string(), format!("{}/refs/{name}", pin.folder()));
-        all.extend(pin.cache.then(|| (path, Kind::File { size: commit.len() as u64 }, Content::Text(commit))));
+        all.extend(pin.cache.then_some((path, Kind::File { size: commit.len() as u64 }, Content::Text(commit))));
     }
     let mut entries = BTreeMap::new();
     for (path, kind, content) in all {

@@ -10,8 +10,7 @@ use super::transfers::stage_layers;
 use crate::accounts::Replacement;
 use crate::lockfile::Lock;
 use crate::plan::budget;
-use crate::python::fetch_all;
-use crate::python::index::Indexes;
+
 use crate::source::Place;
 
 pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacement>) -> Result<()> {
@@ -24,9 +23,10 @@ pub fn run(assembly: &mut Assembly, lock: &Lock, replacement: Option<&Replacemen
             CopiedFiles::gather(assembly, copy)?;
         }
     }
-    let (indexes, scheme) = (&Indexes::new(assembly.machine), lock.pip.as_ref().map(|plan| &plan.python));
-    fetch_all(lock.pins(), indexes, assembly.sources, assembly.folder)?;
-    let builder = SourceBuilder { indexes, assembly, scheme, recipes: &lock.recipes };
+    // A wheel is fetched only if its layer is missing.
+    assembly.fetcher.all(lock.pins().filter(|pin| !pin.is_wheel()))?;
+    let builder =
+        SourceBuilder { assembly, scheme: lock.pip.as_ref().map(|plan| &plan.python), recipes: &lock.recipes };
     let tools = lock.steps.iter().map(|step| Ok((step.name.clone(), builder.tools(step.apt.as_ref(), &step.pip)?)));
     let (tools, mut packages) = (tools.collect::<Result<_>>()?, lock.pip.clone());
     for pin in packages.iter_mut().flat_map(|plan| &mut plan.packages) {

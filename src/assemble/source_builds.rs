@@ -8,17 +8,16 @@ use super::script::{Results, Script};
 use super::tool_layers::ToolLayers;
 use crate::apt;
 use crate::lockfile::Recipe;
-use crate::python::index::Indexes;
+
 use crate::python::sdist::{Sdist, tools_scheme};
-use crate::python::{Installer, Layout, PackageName, Pin, Scheme, Wheel, fetch_all};
+use crate::python::{Group, Installer, Layout, PackageName, Pin, Scheme};
 use crate::sandbox::INPUTS;
 use crate::source::Place;
-use crate::store::{Blob, Digest};
-use crate::util::{Problem, text};
+use crate::store::{Digest, PARALLEL_TRANSFERS};
+use crate::util::{Problem, parallel, text};
 
 #[derive(Clone, Copy)]
 pub struct SourceBuilder<'a> {
-    pub indexes: &'a Indexes<'a>,
     /// The image below its Python packages.
     pub assembly: &'a Assembly<'a>,
     pub scheme: Option<&'a Scheme>,
@@ -31,26 +30,25 @@ impl SourceBuilder<'_> {
     }
 
     pub fn tools(&self, debs: Option<&apt::Plan>, pins: &[Pin]) -> Result<ToolLayers> {
-        let Assembly { machine, format, sources, folder, apt_top, ref image, ref tree, .. } = *self.assembly;
+        let Assembly { format, apt_top, ref fetcher, ref tree, .. } = *self.assembly;
         let apt = debs.filter(|plan| !plan.changes_nothing()).map(|plan| debs::layer(self.assembly, plan));
         let apt = apt.transpose()?.map(|layer| (apt_top, layer));
         if pins.is_empty() {
             return Ok(ToolLayers { apt, pip: None });
         }
-        fetch_all(pins.iter(), self.indexes, sources, folder)?;
-        let scheme = tools_scheme(self.scheme()?);
-        let layout = |pin: &Pin| {
-            let digest = self.wheel(pin)?.sha256;
-            Layout::new(pin.name.clone(), digest, &Wheel::open(machine.store, &digest)?, &scheme, tree)
-        };
-        let layouts = pins.iter().map(layout).collect::<Result<Vec<_>>>()?;
-        let installer = Installer { machine, format, image, tree, scheme: &scheme, bytecode: false };
-        let layer = installer.layer(&layouts.iter().collect::<Vec<_>>(), &[], "build tools")?;
+        fetcher.all(pins.iter().filter(|pin| !pin.is_wheel()))?;
+        let (scheme, wheels) = (tools_scheme(self.scheme()?), pins.iter().map(|pin| self.wheel(pin)));
+        let wheels = wheels.collect::<Result<Vec<_>>>()?;
+        let layouts = parallel::map(PARALLEL_TRANSFERS, &wheels, |pin| {
+            Layout::new(pin.name.clone(), fetcher.outline(pin)?, &scheme, tree)
+        })?;
+        let group = Group { label: "build tools".into(), wheels: wheels.iter().zip(&layouts).collect() };
+        let layer = Installer { fetcher, format, tree, scheme: &scheme, compiler: None }.layers(&[group], |_| ())?[0];
         Ok(ToolLayers { apt, pip: Some((scheme, layer)) })
     }
 
     pub fn sdist(&self, pin: &Pin) -> Result<Sdist> {
-        let store = self.indexes.machine.store;
+        let store = self.assembly.machine.store;
         match pin.source.as_ref().filter(|_| pin.file.is_empty()) {
             Some(place) => Sdist::of_project(store, self.assembly.sources, place),
             None => Sdist::of_archive(store, &pin.name, &pin.sha256, &pin.file),
@@ -66,9 +64,8 @@ impl SourceBuilder<'_> {
         let (own, others): (Vec<_>, Vec<_>) = self.recipes.iter().cloned().partition(is_own);
         let recipe =
             own.first().ok_or_else(|| Problem::usage(format!("the lock does not say how to build {}", pin.name)))?;
-        let machine = self.indexes.machine;
-        let is_usable =
-            |wheel: &Pin| machine.reuses_results && machine.store.has(&Blob { digest: wheel.sha256, size: wheel.size });
+        let machine = self.assembly.machine;
+        let is_usable = |wheel: &Pin| machine.reuses_results && machine.store.has(&wheel.blob());
         // Without its own recipe, so that tools that need each other come to an end.
         let wheel = SourceBuilder { recipes: &others, ..*self }.hook(
             "wheel",

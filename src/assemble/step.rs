@@ -6,8 +6,9 @@ use super::assembly::{Assembly, StepResult};
 use super::{step_job, transfers};
 use crate::layer::{Layer, list};
 use crate::lockfile::{Lock, Step};
+use crate::python::Pin;
 use crate::record::{self, Response, Tape};
-use crate::store::{Blob, Digest, Store};
+use crate::store::{Digest, Store};
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Result<()> {
     let (machine, store) = (assembly.machine, assembly.machine.store);
@@ -74,7 +75,7 @@ pub fn result(
     let (machine, store) = (assembly.machine, assembly.machine.store);
     let key = Digest::of_value(&(inputs_of(assembly, lock, step)?, &step.responses))?;
     let is_usable = |result: &StepResult| {
-        let wheels = result.wheels.iter().map(|pin| Blob { digest: pin.sha256, size: pin.size });
+        let wheels = result.wheels.iter().map(Pin::blob);
         let mut blobs = wheels.chain(result.layer.map(|layer| layer.blob));
         let is_usable = machine.reuses_results && result.outputs.is_stored(store) && blobs.all(|blob| store.has(&blob));
         // A recorded one has, just now or in `lock`.
@@ -103,6 +104,7 @@ pub fn make_ready(assembly: &Assembly, lock: &Lock, next: &Step) -> Result<()> {
         }
         step_job::overlays(assembly, step)?;
     }
+    assembly.fetcher.all(lock.pins().filter(|pin| pin.late))?;
     machine.sandbox.unpack(&assembly.state.tools[&next.name].layers(&assembly.image))?;
     for step in left {
         machine

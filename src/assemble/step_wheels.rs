@@ -6,22 +6,22 @@ use anyhow::{Context, Result, bail};
 
 use super::assembly::Assembly;
 use super::{built_wheels, wheels};
-use crate::image::Image;
+
 use crate::lockfile::{Lock, Step};
-use crate::machine::Machine;
+
 use crate::python::{self, Inventory, Metadata, Pin, Plan};
 use crate::util::{Problem, text};
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step) -> Result<()> {
-    let (machine, built) = (assembly.machine, assembly.state.results[&step.name].wheels.clone());
+    let built = assembly.state.results[&step.name].wheels.clone();
     let locked = assembly.state.packages.as_ref().context("the lock has wheels to build but no [pip]")?;
-    let own = plan(machine, lock, locked, step, &built, &assembly.image)?;
-    let settled = python::settle(machine, &assembly.image, &mut assembly.tree, &own)?;
+    let own = plan(assembly, lock, locked, step, &built)?;
+    let settled = python::settle(&assembly.fetcher, &assembly.image, &mut assembly.tree, &own)?;
     wheels::install(assembly, &own, &settled, &[built.iter().collect()], true)
 }
 
-/// The plan that installs `wheels` onto `image`. `locked` is the lock's, with wheels for all its pins.
-fn plan(machine: &Machine, lock: &Lock, locked: &Plan, step: &Step, wheels: &[Pin], image: &Image) -> Result<Plan> {
+/// The plan that installs `wheels` onto the image. `locked` is the lock's, with wheels for all its pins.
+fn plan(assembly: &Assembly, lock: &Lock, locked: &Plan, step: &Step, wheels: &[Pin]) -> Result<Plan> {
     let (name, files) = (&step.name, || text::join(wheels.iter().map(|pin| &pin.file), ", "));
     if let Some(lost) = step
         .provides
@@ -51,9 +51,9 @@ fn plan(machine: &Machine, lock: &Lock, locked: &Plan, step: &Step, wheels: &[Pi
         }
     }
 
-    let inventory = Inventory::of(machine, image, &locked.python.executable)?;
+    let inventory = Inventory::of(assembly.machine, &assembly.image, &locked.python.executable)?;
     let (visible, unknown) = (inventory.visible(), Metadata::default());
-    let read = |pin: &Pin| built_wheels::describe(machine.store, pin);
+    let read = |pin: &Pin| built_wheels::describe(assembly, pin);
     let coming = locked.packages.iter().filter(|pin| pin.late).chain(wheels).map(read).collect::<Result<Vec<_>>>()?;
     let mut finished: BTreeMap<_, _> =
         visible.iter().map(|(name, found)| (name.clone(), (found.version(), &found.metadata))).collect();

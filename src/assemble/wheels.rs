@@ -1,6 +1,5 @@
 //! Layers of wheels: those of `[pip]`, and those that steps build.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -11,9 +10,9 @@ use crate::layer::{Entry, Layer, LayerWriter, Tree};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::plan::{self, Operation, budget};
-use crate::python::{self, Installer, Pin, Plan, Settled};
+use crate::python::{self, Compiler, Group, Installer, Pin, Plan, Settled};
 use crate::store::Digest;
-use crate::util::{parallel, text};
+use crate::util::text;
 
 /// Installs these of the lock's pins.
 pub fn add(assembly: &mut Assembly, lock: &Lock, pins: &[&Pin], is_above_steps: bool) -> Result<()> {
@@ -21,7 +20,7 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, pins: &[&Pin], is_above_steps: 
     let mut part = assembly.state.packages.clone().context("the lock has no [pip]")?;
     part.packages.retain(is_wanted);
     part.removed.retain(|_, _| !is_above_steps);
-    let settled = python::settle(assembly.machine, &assembly.image, &mut assembly.tree, &part)?;
+    let settled = python::settle(&assembly.fetcher, &assembly.image, &mut assembly.tree, &part)?;
     assembly.state.deletes |= !is_above_steps && !settled.deleted.is_empty();
     let mut groups = budget::wheel_layers(lock, assembly.state.deletes)?;
     groups.retain(|group| is_wanted(group[0]));
@@ -40,25 +39,25 @@ pub fn install(
     groups: &[Vec<&Pin>],
     is_built_on: bool,
 ) -> Result<()> {
-    let (Settled { deleted, layouts, .. }, Assembly { machine, format, image, tree, state, .. }) = (settled, assembly);
-    let installer = Installer { machine, format: *format, image, tree, scheme: &plan.python, bytecode: plan.bytecode };
-    let mut groups: Vec<_> = groups.iter().enumerate().collect();
-    // The largest first, so that no worker is left with one at the end.
-    groups.sort_by_key(|(_, pins)| Reverse(pins.iter().map(|pin| pin.size).sum::<u64>()));
-    let layers = parallel::map(machine.workers, &groups, |(position, pins)| {
-        let layouts: Vec<_> = layouts.iter().filter(|layout| pins.iter().any(|pin| pin.name == layout.name)).collect();
-        let names: Vec<_> = pins.iter().map(|pin| format!("{}=={}", pin.name, pin.version)).collect();
-        let layer = installer.layer(&layouts, deleted, &text::some_of(&names, 2))?;
-        machine.announce(&layer);
-        Ok((*position, (layer, plan::wheels_label(pins))))
-    })?;
+    let Assembly { machine, format, fetcher, image, interpreter_top, tree, state, .. } = assembly;
+    let Settled { deleted, layouts, .. } = settled;
+    let compiles = plan.bytecode && layouts.iter().any(|layout| layout.sources().next().is_some());
+    let compiler =
+        compiles.then(|| Compiler::new(machine, *format, image, *interpreter_top, &plan.python)).transpose()?;
+    let by_name: BTreeMap<_, _> = layouts.iter().map(|layout| (&layout.name, layout)).collect();
+    let to_write = groups.iter().map(|pins| Group {
+        label: text::some_of(&Vec::from_iter(pins.iter().map(|pin| format!("{}=={}", pin.name, pin.version))), 2),
+        wheels: pins.iter().filter_map(|pin| Some((*pin, *by_name.get(&pin.name)?))).collect(),
+    });
+    let installer = Installer { fetcher, format: *format, tree, scheme: &plan.python, compiler };
+    let layers = installer.layers(&Vec::from_iter(to_write), |layer| machine.announce(layer))?;
     if !deleted.is_empty() {
         image.push(deletions(machine, tree, deleted)?, plan::REMOVAL);
     }
     let first = image.layers.len();
-    BTreeMap::from_iter(layers).values().for_each(|(layer, label)| image.push(*layer, label));
+    layers.into_iter().zip(groups).for_each(|(layer, pins)| image.push(layer, &plan::wheels_label(pins)));
     if !layouts.is_empty() || !deleted.is_empty() {
-        let wheels: Vec<_> = layouts.iter().map(|layout| (layout.wheel, &layout.yielded)).collect();
+        let wheels: Vec<_> = layouts.iter().map(|layout| (layout.wheel.digest, &layout.yielded)).collect();
         state.content.push(Digest::of_value(&(wheels, deleted, &plan.python, plan.bytecode))?);
     }
     if is_built_on { tree.add_layers(machine.store, &image.layers[first..], machine.workers) } else { Ok(()) }

@@ -137,10 +137,12 @@ fn report(error: &anyhow::Error) -> serde_json::Value {
 fn execute(cli: &Cli) -> Result<u8> {
     let settings = Settings::load()?;
     settings.uv.iter().for_each(|program| crate::python::uv::choose(program));
-    let store = Store::open(&settings::store_folder()?)?;
+    let mut store = Store::open(&settings::store_folder()?)?;
+    // Looking after the store is no use of what it holds.
+    store.set_limit(settings.store_limit.filter(|_| !matches!(cli.command, Command::Cache(_))).map(|size| size.0));
     let workers = cli.options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     let offline = matches!(&cli.command, Command::Build(arguments) if arguments.is_offline());
-    store.retry_if_damaged(workers, || {
+    let result = store.retry_if_damaged(workers, || {
         let machine = &mut Machine::new(&store, settings.clone(), workers, offline);
         if let Err(error) = machine.sandbox.sweep() {
             tracing::debug!("cannot remove what an earlier run left: {error:#}");
@@ -174,7 +176,13 @@ fn execute(cli: &Cli) -> Result<u8> {
             }
             Command::Cache(action) => cache::execute(machine, action, &cli.options),
         }
-    })
+    });
+    if store.may_be_untidy()
+        && let Err(error) = workflow::cache::tidy(&Machine::new(&store, settings, workers, true))
+    {
+        tracing::warn!("cannot tidy the store: {error:#}");
+    }
+    result
 }
 
 /// The first failure to write to standard output, which fails the command when that ends.

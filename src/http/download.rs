@@ -120,7 +120,7 @@ impl Download<'_> {
 
 /// The file of an unfinished download, which no other process has while this one does.
 fn partial(store: &Store, key: &Digest) -> Result<(File, PathBuf)> {
-    let path = store.folder("partial").join(key.hex());
+    let path = store.entry("partial", &key.hex());
     loop {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
         file.lock()?;
@@ -148,7 +148,7 @@ impl<'a> Joined<'a> {
 
     /// How many bytes an earlier run has left.
     pub fn left_over(store: &Store, key: &Digest) -> u64 {
-        store.folder("partial").join(key.hex()).metadata().map_or(0, |status| status.len())
+        store.entry("partial", &key.hex()).metadata().map_or(0, |status| status.len())
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {

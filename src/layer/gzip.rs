@@ -44,6 +44,11 @@ impl<W: Write> GzipWriter<W> {
         })
     }
 
+    /// With all that was written so far in it. That ends a chunk, as a splice would.
+    pub fn output(&mut self) -> io::Result<&W> {
+        self.compress_pending().map(|()| &self.output)
+    }
+
     fn compress_pending(&mut self) -> io::Result<()> {
         if self.pending.is_empty() {
             return Ok(());
@@ -65,14 +70,14 @@ impl<W: Write> GzipWriter<W> {
     /// Appends a whole raw deflate stream that must inflate to `size` bytes with this `crc`.
     ///
     /// The stream is copied with its "last block" bit cleared, and an empty stored block after it
-    /// brings the output back to a byte boundary.
-    pub fn splice(&mut self, mut stream: impl Read, size: u64, crc: u32) -> io::Result<()> {
+    /// brings the output back to a byte boundary. Returns how many of its first bytes are unchanged.
+    pub fn splice(&mut self, mut stream: impl Read, size: u64, crc: u32) -> io::Result<u64> {
         let invalid = |message| Err(io::Error::new(io::ErrorKind::InvalidData, message));
         self.compress_pending()?;
         let mut inflater = BlockInflater::new()?;
         let (mut actual_crc, mut actual_size) = (crc32fast::Hasher::new(), 0);
         let window = &mut self.compressed[..BUFFER];
-        let (mut filled, mut consumed) = (0, 0);
+        let (mut filled, mut consumed, mut written, mut unchanged) = (0, 0, 0, 0);
         // In bits from the window's start. It is `None` once that bit has been cleared.
         let mut block_start = Some(0);
         let end = loop {
@@ -86,6 +91,7 @@ impl<W: Write> GzipWriter<W> {
             self.hasher.update(&self.inflated[..step.produced]);
             if let Some(bit) = block_start.take_if(|bit| *bit / 8 < consumed) {
                 window[bit / 8] &= !(1 << (bit % 8));
+                unchanged = written + (bit / 8) as u64;
             }
             if let Some(boundary) = step.boundary {
                 let position = consumed * 8 - boundary.unused_bits as usize;
@@ -99,6 +105,7 @@ impl<W: Write> GzipWriter<W> {
                 window.copy_within(done..filled, 0);
                 block_start = block_start.map(|bit| bit - done * 8);
                 consumed -= done;
+                written += done as u64;
                 filled = consumed + stream.read(&mut window[consumed..])?;
                 if filled == consumed {
                     return invalid("the deflate stream ends early");
@@ -117,7 +124,7 @@ impl<W: Write> GzipWriter<W> {
         }
         self.crc.combine(&actual_crc);
         self.size += size;
-        Ok(())
+        Ok(unchanged)
     }
 
     /// Returns the output, and the digest of what it decompresses to.
@@ -211,7 +218,9 @@ mod tests {
                 let (stream, crc) = (deflate(&data, level, flush_every), crc32fast::hash(&data));
                 writers.iter_mut().for_each(|writer| writer.write_all(&between).unwrap());
                 writers[0].write_all(&data).unwrap();
-                writers[1].splice(stream.as_slice(), length as u64, crc).unwrap();
+                let start = writers[1].output().unwrap().len();
+                let same = writers[1].splice(stream.as_slice(), length as u64, crc).unwrap() as usize;
+                prop_assert!(writers[1].output[start..][..same] == stream[..same]);
                 writers[2].splice(Trickle(&stream, read_size), length as u64, crc).unwrap();
                 expected.extend(between.into_iter().chain(data));
             }

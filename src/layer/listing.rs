@@ -63,11 +63,46 @@ pub struct Listed {
 }
 
 impl Listed {
-    pub fn of_file(entry: &Entry, crc: u32) -> Self {
-        let shape = Shape::File { size: entry.size(), crc, kept: None, licences: Box::default() };
+    pub fn of(entry: &Entry, shape: Shape) -> Self {
         let Entry { path, mode, uid, gid, .. } = entry;
-        Self { path: path.to_string_lossy().into(), shape, mode: *mode, uid: *uid, gid: *gid, hard_link: None }
+        let path = clean_path(path).unwrap_or_default().to_string_lossy().into();
+        Self { path, shape, mode: *mode, uid: *uid, gid: *gid, hard_link: None }
     }
+
+    /// Unless it [needs its content](Self::needs_content).
+    pub fn of_file(entry: &Entry, crc: u32) -> Self {
+        Self::of(entry, Shape::File { size: entry.size(), crc, kept: None, licences: Box::default() })
+    }
+
+    pub fn needs_content(entry: &Entry) -> bool {
+        let path = entry.path.to_string_lossy();
+        is_kept(&path) || licence::reader(&path).is_some()
+    }
+
+    pub fn of_content(store: &Store, entry: &Entry, content: impl Read) -> Result<Self> {
+        let shape = file(store, &entry.path.to_string_lossy(), entry.size(), content, &mut [0; 1 << 15])?;
+        Ok(Self::of(entry, shape))
+    }
+}
+
+fn is_kept(path: &str) -> bool {
+    KEPT.iter().any(|prefix| path.starts_with(prefix))
+}
+
+fn file(store: &Store, path: &str, size: u64, mut content: impl Read, buffer: &mut [u8]) -> Result<Shape> {
+    let kept = is_kept(path).then(|| store.put(&mut content)).transpose()?.map(|blob| blob.digest);
+    let mut content: Box<dyn Read> = match &kept {
+        Some(digest) => Box::new(store.open_blob(digest)?),
+        None => Box::new(content),
+    };
+    let reader = licence::reader(path).filter(|_| size <= LARGEST_DESCRIPTION);
+    let (mut crc, mut description) = (crc32fast::Hasher::new(), Vec::new());
+    while let count @ 1.. = content.read(buffer)? {
+        crc.update(&buffer[..count]);
+        description.extend_from_slice(if reader.is_some() { &buffer[..count] } else { &[] });
+    }
+    let licences = reader.map(|read| read(&String::from_utf8_lossy(&description))).unwrap_or_default();
+    Ok(Shape::File { size, crc: crc.finalize(), kept, licences: licences.into() })
 }
 
 pub enum Whiteout {
@@ -166,21 +201,7 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
             EntryType::Directory => Shape::Folder,
             EntryType::Symlink => Shape::Symlink(target.to_string_lossy().into_owned()),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let (size, mut crc) = (entry.size(), crc32fast::Hasher::new());
-                let kept = KEPT.iter().any(|prefix| path.starts_with(prefix)).then(|| store.put(&mut *entry));
-                let kept = kept.transpose()?.map(|blob| blob.digest);
-                let mut content: Box<dyn Read> = match &kept {
-                    Some(digest) => Box::new(store.open_blob(digest)?),
-                    None => Box::new(&mut *entry),
-                };
-                let (reader, mut description) =
-                    (licence::reader(&path).filter(|_| size <= LARGEST_DESCRIPTION), Vec::new());
-                while let count @ 1.. = content.read(&mut buffer)? {
-                    crc.update(&buffer[..count]);
-                    description.extend_from_slice(if reader.is_some() { &buffer[..count] } else { &[] });
-                }
-                let licences = reader.map(|read| read(&String::from_utf8_lossy(&description))).unwrap_or_default();
-                Shape::File { size, crc: crc.finalize(), kept, licences: licences.into() }
+                file(store, &path, entry.size(), &mut *entry, &mut buffer)?
             }
             _ => Shape::Other,
         };

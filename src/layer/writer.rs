@@ -1,6 +1,7 @@
 //! Writes a layer into the store.
 
 use std::io::{self, Read, Write};
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
@@ -33,10 +34,13 @@ impl<'a> LayerWriter<'a> {
     }
 
     /// Appends a file whose content is already a raw deflate stream, without recompressing it.
-    pub fn append_deflated(&mut self, entry: &Entry, stream: impl Read, crc: u32) -> Result<()> {
+    /// Returns where the layer has the start of that stream unchanged.
+    pub fn append_deflated(&mut self, entry: &Entry, stream: impl Read, crc: u32) -> Result<Range<u64>> {
         self.0.write_all(&entry.header())?;
-        self.0.splice(stream, entry.size(), crc)?;
-        Ok(self.0.write_all(padding(entry.size()))?)
+        let start = self.0.output()?.size();
+        let same = self.0.splice(stream, entry.size(), crc)?;
+        self.0.write_all(padding(entry.size()))?;
+        Ok(start..start + same)
     }
 
     /// A layer of entries that are already in tar form.

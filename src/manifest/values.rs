@@ -85,11 +85,7 @@ impl TryFrom<Scalar> for Amount {
         if text == "unlimited" || text == "-1" {
             return Ok(Self(None));
         }
-        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-        let unit = unit.trim().trim_end_matches("ib").trim_end_matches('b');
-        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit);
-        let amount = power.and_then(|power| digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power)));
-        amount
+        crate::util::text::size(&text)
             .map(|amount| Self(Some(amount)))
             .ok_or_else(|| format!("`{text}` is not a size: write 1024, \"64MiB\" or \"unlimited\""))
     }

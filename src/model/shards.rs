@@ -58,9 +58,9 @@ impl Shards {
     /// How much is still to be downloaded. It is 0 only if the layer is at hand.
     pub fn missing(&self, machine: &Machine) -> u64 {
         let (store, key) = (machine.store, self.key());
-        let known = store.memoize(MEMO, &key, |it| self.is_at_hand(machine, it), || anyhow::bail!("it is not at hand"));
+        let known = store.look_up(MEMO, &key, |it| self.is_at_hand(machine, it)).unwrap_or(None);
         let size = self.files.iter().fold(0u64, |sum, (_, file)| sum.saturating_add(file.size));
-        known.map_or_else(|_| size.saturating_sub(Joined::left_over(store, &key)).max(1), |_| 0)
+        known.map_or_else(|| size.saturating_sub(Joined::left_over(store, &key)).max(1), |_| 0)
     }
 
     pub fn layer(&self, machine: &Machine) -> Result<Layer> {

@@ -13,7 +13,7 @@ use crate::assemble::{self, keep_copied};
 use crate::layer::{END_OF_ARCHIVE, Entry, Kind, Tree, decompress, padding};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
-use crate::python::index::Indexes;
+
 use crate::source::{Files, Sources};
 use crate::store::{Blob, Digest};
 use crate::util::{Problem, files, parallel, progress::Task};
@@ -71,8 +71,8 @@ fn gather(machine: &Machine, lock: &mut Lock, folder: &Path, table: &mut Table) 
         conda::fetch_all(machine, &plan.packages)?;
         blobs.extend(plan.packages.iter().map(conda::Pin::blob));
     }
-    python::fetch_all(lock.pins(), &Indexes::new(machine), &sources, folder)?;
-    blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(|pin| Blob { digest: pin.sha256, size: pin.size }));
+    python::Fetcher::new(machine, &sources, folder).all(lock.pins())?;
+    blobs.extend(lock.pins().filter(|pin| !pin.file.is_empty()).map(python::Pin::blob));
     assemble::fetch_weights(machine, lock)?;
     for shards in assemble::all_shards(machine, lock)? {
         blobs.push(*table.shards.entry(shards.key()).or_insert(shards.layer(machine)?.blob));

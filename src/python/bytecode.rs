@@ -6,7 +6,9 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result};
 
 use super::layout::Content;
-use super::{Layout, Scheme, Wheel};
+use super::{Layout, Scheme, Wheel, python_job};
+use crate::format::Format;
+use crate::image::Image;
 use crate::layer::Layer;
 use crate::machine::Machine;
 use crate::sandbox::Job;
@@ -24,29 +26,50 @@ pub struct Compiled {
     pub size: u64,
 }
 
-impl Bytecode {
-    /// `job` runs the format's bytecode script on `layers`.
-    pub fn of(
-        machine: &Machine,
-        layers: &[Layer],
-        job: &Job,
-        scheme: &Scheme,
-        layout: &Layout,
-        wheel: &Wheel,
+pub struct Compiler<'a> {
+    machine: &'a Machine<'a>,
+    layers: &'a [Layer],
+    job: Job,
+    scheme: &'a Scheme,
+    /// Stands for the interpreter, whatever else the image has.
+    pub identity: Digest,
+}
+
+impl<'a> Compiler<'a> {
+    /// The layers of `image` above `top` have only wheels and weights.
+    pub fn new(
+        machine: &'a Machine<'a>,
+        format: Format,
+        image: &'a Image,
+        top: usize,
+        scheme: &'a Scheme,
     ) -> Result<Self> {
-        let sources: Vec<_> = layout.files.values().filter(|file| file.logical.ends_with(".py")).collect();
+        let running =
+            |script| python_job(image).running([&scheme.executable, "-S", "-W", "ignore", "-c", script, "pack"]);
+        let (job, probe) = (running(format.bytecode_script), running(include_str!("interpreter.py")));
+        // With -S, only that variable could show it a wheel's module.
+        let layers = if job.environment.contains_key("PYTHONPATH") { &image.layers } else { &image.layers[..top] };
+        let ask = || Ok(Digest::of(machine.sandbox.output(layers, &probe)?.require("compiling bytecode")?.text()?));
+        let files: Digest = machine.store.memoize("interpreter", &(layers, &probe), |_| true, ask)?;
+        let identity = Digest::of_value(&(files, Job::new(&job.command)))?;
+        Ok(Self { machine, layers, job, scheme, identity })
+    }
+
+    pub fn compile(&self, layout: &Layout) -> Result<Bytecode> {
+        let (Self { machine, layers, job, scheme, identity }, sources) = (self, Vec::from_iter(layout.sources()));
         let compile = || {
             if sources.is_empty() {
                 return machine.store.put(std::io::empty());
             }
+            let wheel = Wheel::open(machine.store, &layout.wheel.digest)?;
             let mut input = BufWriter::new(machine.store.temporary_file()?.into_file());
             for source in &sources {
                 input.write_all(&u32::try_from(source.logical.len())?.to_le_bytes())?;
                 input.write_all(source.logical.as_bytes())?;
                 input.write_all(&u32::try_from(source.size_and_crc().0)?.to_le_bytes())?;
                 match &source.content {
-                    Content::Member(member) => {
-                        std::io::copy(&mut wheel.content(member)?.take(member.size), &mut input)?;
+                    Content::Member { name, size, .. } => {
+                        std::io::copy(&mut wheel.content(wheel.member(name)?)?.take(*size), &mut input)?;
                     }
                     Content::Bytes(bytes) => input.write_all(bytes)?,
                 }
@@ -56,7 +79,7 @@ impl Bytecode {
             let output = machine.sandbox.collect(layers, job, input.into(), None)?.0.require("compiling bytecode")?;
             machine.store.put(output.stdout)
         };
-        let key = (layers, job, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
+        let key = (identity, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
         let is_usable = |pack: &Blob| machine.reuses_results && machine.store.has(pack);
         let digest = machine.store.memoize("bytecode", &key, is_usable, compile)?.digest;
         let pack = machine.store.open_blob(&digest)?;
@@ -77,7 +100,7 @@ impl Bytecode {
             }
             offset += 4 + size;
         }
-        Ok(Self { pack: digest, files })
+        Ok(Bytecode { pack: digest, files })
     }
 }
 

@@ -119,9 +119,9 @@ impl PackageFile {
         let download = Download { label: &self.file_name, digest: self.sha256, size: self.size };
         let blob = match &self.link {
             Link::Url(url) => download.get(&machine.http, machine.store, url)?,
-            Link::Path(path) => match machine.store.find(&Digest::of_file(path)?) {
-                Some(blob) => blob,
-                None => machine.store.put(fs_err::File::open(path)?)?,
+            Link::Path(path) => match (Blob { digest: Digest::of_file(path)?, size: fs_err::metadata(path)?.len() }) {
+                blob if machine.store.has(&blob) => blob,
+                _ => machine.store.put(fs_err::File::open(path)?)?,
             },
         };
         Ok(*self.stored.get_or_init(|| blob))

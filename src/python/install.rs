@@ -1,78 +1,171 @@
-//! Writes wheels straight into a layer. Nothing is unpacked to disk.
+//! Writes wheels straight into layers. Nothing is unpacked to disk.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::path::PathBuf;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::bytecode::{Bytecode, Compiled};
+use super::bytecode::{Bytecode, Compiled, Compiler};
 use super::layout::Content;
-use super::wheel::Member;
-use super::{Layout, Scheme, Wheel, python_job};
+use super::{Fetcher, Layout, Outline, Pin, Scheme, Wheel};
 use crate::format::Format;
-use crate::image::Image;
-use crate::layer::{Entry, Kind, Layer, LayerWriter, Tree};
-use crate::machine::Machine;
-use crate::sandbox::Job;
-use crate::store::Digest;
+use crate::layer::{self, Entry, Kind, Layer, LayerWriter, Listed, Shape, Tree};
+use crate::store::{Digest, PARALLEL_TRANSFERS, Run};
 use crate::util::{parallel, progress::Task};
 
+const MEMO: &str = "wheels";
+
 pub struct Installer<'a> {
-    pub machine: &'a Machine<'a>,
+    pub fetcher: &'a Fetcher<'a>,
     pub format: Format,
-    /// The image below the wheels, and its tree without the packages that were taken out.
-    pub image: &'a Image,
+    /// That of the image below the wheels, without the packages that were taken out.
     pub tree: &'a Tree,
     pub scheme: &'a Scheme,
-    pub bytecode: bool,
+    pub compiler: Option<Compiler<'a>>,
+}
+
+/// The wheels of one layer.
+pub struct Group<'a> {
+    pub label: String,
+    pub wheels: Vec<(&'a Pin, &'a Layout)>,
 }
 
 enum Source<'a> {
     Nothing,
-    Member(&'a Layout, &'a Member),
+    /// With its name and CRC-32.
+    Member(&'a Layout, &'a str, u32),
     Bytes(Vec<u8>),
     Compiled(&'a Bytecode, &'a Compiled),
 }
 
 impl Installer<'_> {
-    /// `deleted` is what was taken out of the tree, on which the folders' modes may depend.
-    pub fn layer(&self, layouts: &[&Layout], deleted: &[PathBuf], label: &str) -> Result<Layer> {
-        let wheels: Vec<_> = layouts.iter().map(|layout| (layout.wheel, &layout.yielded)).collect();
-        let key = (self.format.key(), &self.image.layers, deleted, self.scheme, self.compiler(), wheels);
-        let is_usable = |layer: &Layer| self.machine.reuses_results && self.machine.store.has(&layer.blob);
-        let store = self.machine.store;
-        // The wheels are checked meanwhile, since one large wheel is what a build waits for.
-        let check = || layouts.iter().try_for_each(|layout| store.checked_path(&layout.wheel).map(drop));
-        store.memoize("wheels", &key, is_usable, || parallel::beside(check, || self.write(layouts, label)))
+    /// Fetches only the wheels of the layers that are missing, and writes one while others arrive. `done` gets each at once.
+    pub fn layers(&self, groups: &[Group], done: impl Fn(&Layer) + Sync) -> Result<Vec<Layer>> {
+        let machine = self.fetcher.indexes.machine;
+        let store = machine.store;
+        let mut known = parallel::map(PARALLEL_TRANSFERS, groups, |group| {
+            let key = self.key(group)?;
+            let is_usable = |layer: &Layer| machine.reuses_results && store.has(&layer.blob);
+            Ok((key, store.look_up(MEMO, &key, is_usable)?.inspect(&done)))
+        })?;
+        let mut missing = Vec::from_iter((0..groups.len()).filter(|position| known[*position].1.is_none()));
+        // The largest first, so that no worker is left with one at the end.
+        missing
+            .sort_by_key(|position| Reverse(groups[*position].wheels.iter().map(|(_, it)| it.wheel.size).sum::<u64>()));
+        let fetch = |position: &usize| {
+            let absent = groups[*position].wheels.iter().filter(|(_, layout)| !store.has(&layout.wheel));
+            self.fetcher.all(absent.map(|(pin, _)| *pin))
+        };
+        // Few downloads at once, so that on a slow link the first ones end early.
+        let made = parallel::in_stages(
+            &missing,
+            (machine.workers.clamp(3, PARALLEL_TRANSFERS), fetch),
+            (machine.workers, |position: &usize| {
+                let group = &groups[*position];
+                // The wheels are checked meanwhile, since one large wheel is what a build waits for.
+                let check =
+                    || group.wheels.iter().try_for_each(|(_, it)| store.checked_path(&it.wheel.digest).map(drop));
+                store.gather(group.wheels.iter().map(|(_, layout)| layout.wheel))?;
+                store.keep(MEMO, &known[*position].0, parallel::beside(check, || self.write(group))?).inspect(&done)
+            }),
+        )?;
+        missing.into_iter().zip(made).for_each(|(position, layer)| known[position].1 = Some(layer));
+        Ok(known.into_iter().filter_map(|(_, layer)| layer).collect())
     }
 
-    fn compiler(&self) -> Option<Job> {
-        let command = [&self.scheme.executable, "-S", "-W", "ignore", "-c", self.format.bytecode_script, "pack"];
-        self.bytecode.then(|| python_job(self.image).running(command))
+    /// Of the image below, a layer depends only on the interpreter, and on those of its folders that are not as new ones would be.
+    fn key(&self, group: &Group) -> Result<Digest> {
+        let (mut folders, mut compiler) = (BTreeSet::new(), None);
+        for (_, layout) in &group.wheels {
+            for path in layout.files.values().map(|file| &file.logical).chain([&layout.record_path]) {
+                let is_compiled = path.ends_with(".py") && self.compiler.is_some();
+                compiler = compiler.or(self.compiler.as_ref().filter(|_| is_compiled).map(|it| it.identity));
+                folders.insert((path.rsplit_once('/').unwrap_or_default().0, is_compiled));
+            }
+        }
+        let (mut moved, mut unusual) = (BTreeMap::new(), BTreeMap::new());
+        for (folder, has_bytecode) in folders {
+            for logical in
+                std::iter::once(folder.to_owned()).chain(has_bytecode.then(|| format!("{folder}/__pycache__")))
+            {
+                let real = self.tree.resolve(&logical)?;
+                for path in Path::new(&real).ancestors().filter_map(Path::to_str).filter(|path| !path.is_empty()) {
+                    let status =
+                        self.tree.get(path).map(|node| (node.shape == Shape::Folder, node.mode, node.uid, node.gid));
+                    unusual.extend(
+                        status.filter(|status| *status != (true, 0o755, 0, 0)).map(|status| (path.to_owned(), status)),
+                    );
+                }
+                if logical.trim_start_matches('/') != real {
+                    moved.insert(logical, real);
+                }
+            }
+        }
+        let wheels = Vec::from_iter(group.wheels.iter().map(|(_, it)| (&it.name, it.wheel, it.outline, &it.yielded)));
+        Digest::of_value(&(self.format.key(), self.scheme, compiler, wheels, moved, unusual))
     }
 
-    fn write(&self, layouts: &[&Layout], label: &str) -> Result<Layer> {
-        let total = layouts.iter().flat_map(|layout| layout.files.values()).map(|file| file.size_and_crc().0).sum();
-        let task = Task::start(&format!("Writing {label}"), Some(total));
-        let (store, mut compiled) = (self.machine.store, Vec::new());
-        for layout in layouts {
-            let bytecode = self.compiler().map(|job| {
-                let wheel = Wheel::open(store, &layout.wheel)?;
-                Bytecode::of(self.machine, &self.image.layers, &job, self.scheme, layout, &wheel)
-            });
+    fn write(&self, group: &Group) -> Result<Layer> {
+        let files = group.wheels.iter().flat_map(|(_, layout)| layout.files.values());
+        let task =
+            Task::start(&format!("Writing {}", group.label), Some(files.map(|file| file.size_and_crc().0).sum()));
+        let (store, mut compiled) = (self.fetcher.indexes.machine.store, Vec::new());
+        for (pin, layout) in &group.wheels {
+            Outline::confirm(store, &layout.wheel.digest, &layout.outline)
+                .with_context(|| format!("cannot install {}", pin.file))?;
+            let bytecode = self.compiler.as_ref().map(|compiler| compiler.compile(layout));
             compiled.push((*layout, bytecode.transpose().with_context(|| format!("cannot compile {}", layout.name))?));
         }
 
+        let (mut writer, mut wheel, mut pack) = (LayerWriter::new(store)?, None, None);
+        let (mut listing, mut runs) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        for (entry, source) in self.entries(&compiled)?.into_values() {
+            listing.push(match source {
+                Source::Nothing => writer.append(&entry, io::empty()).map(|()| Listed::of(&entry, Shape::Folder))?,
+                Source::Bytes(bytes) => {
+                    writer.append(&entry, bytes.as_slice())?;
+                    Listed::of_content(store, &entry, bytes.as_slice())?
+                }
+                Source::Compiled(bytecode, file) => {
+                    let pack = reopened(&mut pack, bytecode.pack, |digest| store.open_blob(digest))?;
+                    writer.append(&entry, file.content(pack)?)?;
+                    Listed::of_content(store, &entry, file.content(pack)?)?
+                }
+                Source::Member(layout, name, crc) => {
+                    let wheel = reopened(&mut wheel, layout.wheel.digest, |digest| Wheel::open(store, digest))?;
+                    let run = self.append_member(&mut writer, &entry, wheel, name);
+                    let run =
+                        run.with_context(|| format!("cannot install /{} from {}", entry.path.display(), layout.name))?;
+                    runs.entry(layout.wheel.digest).or_default().extend(run);
+                    task.advance(entry.size());
+                    if Listed::needs_content(&entry) {
+                        Listed::of_content(store, &entry, wheel.content(wheel.member(name)?)?)?
+                    } else {
+                        Listed::of_file(&entry, crc)
+                    }
+                }
+            });
+        }
+        let layer = writer.finish()?;
+        runs.into_iter().try_for_each(|(wheel, runs)| store.note_overlap(&wheel, layer.blob, runs))?;
+        layer::note_listing(store, &layer, listing).map(|()| layer)
+    }
+
+    fn entries<'e>(
+        &self,
+        compiled: &'e [(&Layout, Option<Bytecode>)],
+    ) -> Result<BTreeMap<PathBuf, (Entry, Source<'e>)>> {
         let mut entries = BTreeMap::new();
         let mut add = |path: &str, size, is_executable, source| {
             let entry = Entry::new(path, Kind::File { size }, if is_executable { 0o755 } else { 0o644 });
             entries.insert(PathBuf::from(path), (entry, source));
         };
-        for (layout, bytecode) in &compiled {
+        for (layout, bytecode) in compiled {
             for (path, file) in &layout.files {
                 let source = match &file.content {
-                    Content::Member(member) => Source::Member(layout, member),
+                    Content::Member { name, crc, .. } => Source::Member(layout, name, *crc),
                     Content::Bytes(bytes) => Source::Bytes(bytes.clone()),
                 };
                 add(path, file.size_and_crc().0, file.is_executable, source);
@@ -85,26 +178,19 @@ impl Installer<'_> {
             let record = layout.record(compiled().map(|(_, file)| file.logical.as_str()))?;
             add(&self.tree.place(&layout.record_path)?, record.len() as u64, false, Source::Bytes(record));
         }
-        self.tree.add_parents(&mut entries, |folder| (folder, Source::Nothing))?;
+        self.tree.add_parents(&mut entries, |folder| (folder, Source::Nothing)).map(|()| entries)
+    }
 
-        let (mut writer, mut wheel, mut pack) = (LayerWriter::new(store)?, None, None);
-        for (entry, source) in entries.values() {
-            match source {
-                Source::Nothing => writer.append(entry, io::empty())?,
-                Source::Bytes(bytes) => writer.append(entry, bytes.as_slice())?,
-                Source::Compiled(bytecode, file) => {
-                    let pack = reopened(&mut pack, bytecode.pack, |digest| store.open_blob(digest))?;
-                    writer.append(entry, file.content(pack)?)?;
-                }
-                Source::Member(layout, member) => {
-                    let wheel = reopened(&mut wheel, layout.wheel, |digest| Wheel::open(store, digest))?;
-                    append_member(&mut writer, entry, wheel, member, self.format)
-                        .with_context(|| format!("cannot install /{} from {}", entry.path.display(), layout.name))?;
-                    task.advance(member.size);
-                }
-            }
+    /// Returns the bytes that the wheel and the layer then have in common.
+    fn append_member(&self, writer: &mut LayerWriter, entry: &Entry, wheel: &Wheel, name: &str) -> Result<Option<Run>> {
+        let member = wheel.member(name)?;
+        if !member.is_deflated || member.size < self.format.spliced_from {
+            return writer.append(entry, wheel.content(member)?.take(member.size.saturating_add(1))).map(|()| None);
         }
-        writer.finish()
+        let same = writer.append_deflated(entry, wheel.raw(member)?, member.crc)?;
+        (!same.is_empty())
+            .then(|| Ok(Run { at: wheel.offset_of(member)?, from: same.start, length: same.end - same.start }))
+            .transpose()
     }
 }
 
@@ -112,18 +198,4 @@ impl Installer<'_> {
 fn reopened<T>(slot: &mut Option<(Digest, T)>, digest: Digest, open: impl Fn(&Digest) -> Result<T>) -> Result<&T> {
     let kept = slot.take().filter(|(known, _)| *known == digest);
     Ok(&slot.insert(kept.map_or_else(|| open(&digest).map(|opened| (digest, opened)), Ok)?).1)
-}
-
-fn append_member(
-    writer: &mut LayerWriter,
-    entry: &Entry,
-    wheel: &Wheel,
-    member: &Member,
-    format: Format,
-) -> Result<()> {
-    if member.is_deflated && member.size >= format.spliced_from {
-        writer.append_deflated(entry, wheel.raw(member)?, member.crc)
-    } else {
-        writer.append(entry, io::Read::take(wheel.content(member)?, member.size.saturating_add(1)))
-    }
 }

@@ -1,22 +1,23 @@
 //! Where a wheel's files go, as pip would put them.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 
 use super::metadata::fields;
+use super::outline::Parts;
 use super::scripts::launchers;
-use super::wheel::Member;
-use super::{PackageName, Scheme, Wheel};
+
+use super::{Outline, PackageName, Scheme};
 use crate::layer::Tree;
-use crate::store::Digest;
+use crate::store::{Blob, Digest};
 
 #[derive(Debug, Clone)]
 pub enum Content {
-    Member(Member),
+    Member { name: String, size: u64, crc: u32 },
     Bytes(Vec<u8>),
 }
 
@@ -33,7 +34,7 @@ pub struct File {
 impl File {
     pub fn size_and_crc(&self) -> (u64, u32) {
         match &self.content {
-            Content::Member(member) => (member.size, member.crc),
+            Content::Member { size, crc, .. } => (*size, *crc),
             Content::Bytes(bytes) => (bytes.len() as u64, crc32fast::hash(bytes)),
         }
     }
@@ -47,7 +48,9 @@ impl File {
 #[derive(Debug)]
 pub struct Layout {
     pub name: PackageName,
-    pub wheel: Digest,
+    pub wheel: Blob,
+    /// The sum of the outline that this was made from.
+    pub outline: Digest,
     /// By real path in the image. RECORD and bytecode come later.
     pub files: BTreeMap<String, File>,
     /// The paths that it gave up to other packages.
@@ -57,8 +60,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(name: PackageName, digest: Digest, wheel: &Wheel, scheme: &Scheme, tree: &Tree) -> Result<Self> {
-        let (info, description) = (wheel.info_folder()?, wheel.info("WHEEL")?);
+    pub fn new(name: PackageName, outline: Outline, scheme: &Scheme, tree: &Tree) -> Result<Self> {
+        let Parts { members, info, description, record, entry_points, scripts, .. } = outline.parts;
         let format = fields(&description, "Wheel-Version");
         ensure!(
             format.first().is_some_and(|version| version.starts_with("1.") || version.starts_with("0.")),
@@ -66,10 +69,10 @@ impl Layout {
         );
         let is_pure = fields(&description, "Root-Is-Purelib").iter().any(|value| value.eq_ignore_ascii_case("true"));
         let site = if is_pure { &scheme.purelib } else { &scheme.platlib };
-        let mut recorded = read_record(&wheel.info("RECORD")?)?;
+        let mut recorded = read_record(&record)?;
 
         let mut files = Vec::new();
-        for (path, member) in &wheel.members {
+        for (path, size, crc, is_executable) in members {
             let is_safe = |part: &str| !matches!(part, "" | "..") && !part.starts_with(".wh.") && !part.contains('\0');
             ensure!(path.split('/').all(is_safe), "its file `{path}` has a path that cannot be installed");
             let data = path.split_once('/').filter(|(folder, _)| folder.ends_with(".data"));
@@ -85,17 +88,17 @@ impl Layout {
                 Some((other, _)) => bail!("its file `{path}` is in the unknown install folder `{other}`"),
             };
             let is_script = matches!(data, Some(("scripts", _)));
-            files.push(match is_script.then(|| with_interpreter(wheel, member, scheme)).transpose()?.flatten() {
-                Some(script) => File::generated(logical, script, true),
+            files.push(match scripts.get(&path) {
+                Some(script) => File::generated(logical, with_interpreter(script, scheme), true),
                 None => File {
                     logical,
-                    content: Content::Member(*member),
-                    is_executable: member.is_executable || is_script,
-                    recorded: recorded.remove(path).unwrap_or_default(),
+                    is_executable: is_executable || is_script,
+                    recorded: recorded.remove(&path).unwrap_or_default(),
+                    content: Content::Member { name: path, size, crc },
                 },
             });
         }
-        for (script, text) in launchers(&wheel.info("entry_points.txt")?, scheme)? {
+        for (script, text) in launchers(&entry_points, scheme)? {
             files.push(File::generated(format!("{}/{script}", scheme.scripts), text.into_bytes(), true));
         }
         files.push(File::generated(format!("{site}/{info}/INSTALLER"), b"mlimg\n".to_vec(), false));
@@ -103,7 +106,12 @@ impl Layout {
         let record_path = format!("{site}/{info}/RECORD");
         let files = files.into_iter().filter(|file| file.logical != record_path);
         let files = files.map(|file| Ok((tree.place(&file.logical)?, file))).collect::<Result<_>>()?;
-        Ok(Self { name, wheel: digest, files, yielded: Vec::new(), site: site.clone(), record_path })
+        let Outline { wheel, sum, .. } = outline;
+        Ok(Self { name, wheel, outline: sum, files, yielded: Vec::new(), site: site.clone(), record_path })
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &File> {
+        self.files.values().filter(|file| file.logical.ends_with(".py"))
     }
 
     /// The installed RECORD. `compiled` has the logical paths of the bytecode.
@@ -140,14 +148,8 @@ fn read_record(text: &str) -> Result<BTreeMap<String, [String; 2]>> {
     reader.into_records().map(row).collect()
 }
 
-/// The script with the image's interpreter on its first line, if that is `#!python`.
-fn with_interpreter(wheel: &Wheel, member: &Member, scheme: &Scheme) -> Result<Option<Vec<u8>>> {
-    let mut start = Vec::new();
-    wheel.content(member)?.take(8).read_to_end(&mut start)?;
-    if start != b"#!python" {
-        return Ok(None);
-    }
-    let script = wheel.bytes(member)?;
+/// The script with the image's interpreter on its first line.
+fn with_interpreter(script: &[u8], scheme: &Scheme) -> Vec<u8> {
     let rest = script.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default();
-    Ok(Some([format!("#!{}\n", scheme.executable).as_bytes(), rest].concat()))
+    [format!("#!{}\n", scheme.executable).as_bytes(), rest].concat()
 }

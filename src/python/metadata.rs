@@ -1,8 +1,9 @@
 //! The part of a package's core metadata that resolving needs.
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{ExtraName, Requirement};
+use super::{ExtraName, FileName, Requirement, Version};
 use crate::licence;
 pub use crate::util::text::fields;
 
@@ -25,6 +26,17 @@ impl Metadata {
             requires_python: fields(text, "Requires-Python").pop(),
             licences: licence::of_python(text),
         }
+    }
+
+    /// Fails if the wheel is not the one that its file's name says.
+    pub fn of_wheel(text: &str, file: &FileName) -> Result<Self> {
+        let [name, version] = ["Name", "Version"].map(|field| fields(text, field).pop().unwrap_or_default());
+        // Some indexes add a local version to the file's name alone.
+        let is_version = version
+            .parse::<Version>()
+            .is_ok_and(|version| version.without_local() == file.version.clone().without_local());
+        ensure!(is_version && name.parse().as_ref() == Ok(&file.name), "its METADATA is that of {name} {version}");
+        Ok(Self::parse(text))
     }
 
     pub fn requirements(&self) -> impl Iterator<Item = Requirement> {

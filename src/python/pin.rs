@@ -1,17 +1,15 @@
-//! What the lock records of Python packages, and fetching them by that record.
+//! What the lock records of Python packages.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::index::{Indexes, Listing};
-use super::{FileName, Link, PackageName, Scheme, Unmet, Version};
-use crate::http::Download;
-use crate::source::{Place, Sources};
-use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, bare_digest};
-use crate::util::{Problem, WebUrl, is_default, parallel};
+use super::{FileName, PackageName, Scheme, Unmet, Version};
+use crate::source::Place;
+use crate::store::{Blob, Digest, bare_digest};
+use crate::util::{WebUrl, is_default};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -125,56 +123,7 @@ impl Pin {
         self.file.ends_with(".whl")
     }
 
-    /// Brings the file into the store. `folder` is the lock's.
-    fn fetch(&self, indexes: &Indexes, sources: &Sources, folder: &Path) -> Result<()> {
-        let machine = indexes.machine;
-        if self.file.is_empty() || machine.store.has(&Blob { digest: self.sha256, size: self.size }) {
-            return Ok(());
-        }
-        let again = || format!("to take what is there now, run `mlimg lock MANIFEST --upgrade {}`", self.name);
-        let fetch = || {
-            if let Some(Place::Source(name, path)) = &self.source {
-                let file =
-                    sources.get(name)?.1.file(path).with_context(|| format!("the source {name} has no {path}"))?;
-                return machine.store.put_expected(file.open(machine.store)?, &self.sha256);
-            }
-            if let Some(path) = &self.path {
-                let file = fs_err::File::open(folder.join(path))?;
-                return machine.store.put_expected(file, &self.sha256).map_err(|error| {
-                    Problem::failed(format!("{} has changed: {error}", path.display())).hint(again()).into()
-                });
-            }
-            machine.http.require_network()?;
-            let url = self.url.clone().map_or_else(|| self.locate(indexes, again), Ok)?;
-            let download = Download { label: &self.file, digest: Some(self.sha256), size: Some(self.size) };
-            download.get(&machine.http, machine.store, &url)
-        };
-        fetch().map(drop).with_context(|| format!("cannot get {} {}", self.name, self.version))
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.sha256, size: self.size }
     }
-
-    fn locate(&self, indexes: &Indexes, hint: impl Fn() -> String) -> Result<WebUrl> {
-        let listing = match (&self.index, &self.find_links) {
-            (Some(index), _) => Listing::Index(index.clone()),
-            (_, Some(page)) => Listing::Links(Link::Url(page.clone())),
-            _ => Listing::Default,
-        };
-        let found = indexes.files(&listing, &self.name)?.into_iter().find(|file| file.file_name == self.file);
-        match found.map(|file| file.link) {
-            Some(Link::Url(url)) => Ok(url),
-            _ => bail!(Problem::failed(format!("{listing} no longer offers {}", self.file)).hint(hint())),
-        }
-    }
-}
-
-pub fn fetch_all<'a>(
-    pins: impl Iterator<Item = &'a Pin>,
-    indexes: &Indexes,
-    sources: &Sources,
-    folder: &Path,
-) -> Result<()> {
-    let mut pins: Vec<_> = pins.collect();
-    // The largest first, so that no worker is left with one at the end.
-    pins.sort_by_key(|pin| (std::cmp::Reverse(pin.size), pin.sha256));
-    pins.dedup_by_key(|pin| pin.sha256);
-    parallel::map(PARALLEL_TRANSFERS, &pins, |pin| pin.fetch(indexes, sources, folder)).map(drop)
 }

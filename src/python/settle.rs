@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::clashes::{Claim, Rules};
-use super::{Distribution, Inventory, Layout, PackageName, Plan, Wheel};
+use super::{Distribution, Fetcher, Inventory, Layout, PackageName, Plan};
 use crate::image::Image;
 use crate::layer::{Shape, Tree};
-use crate::machine::Machine;
+use crate::store::PARALLEL_TRANSFERS;
 use crate::util::{Problem, parallel};
 
 pub struct Settled {
@@ -22,7 +22,8 @@ pub struct Settled {
 }
 
 /// `tree` is that of `image`, and loses what is deleted.
-pub fn settle(machine: &Machine, image: &Image, tree: &mut Tree, plan: &Plan) -> Result<Settled> {
+pub fn settle(fetcher: &Fetcher, image: &Image, tree: &mut Tree, plan: &Plan) -> Result<Settled> {
+    let machine = fetcher.indexes.machine;
     // Most builds neither replace nor overlap anything, and then nothing has to run in the base.
     let inventory = || Inventory::of(machine, image, &plan.python.executable);
     let replaced = plan.packages.iter().filter(|pin| pin.replaces.is_some()).map(|pin| &pin.name);
@@ -30,10 +31,9 @@ pub fn settle(machine: &Machine, image: &Image, tree: &mut Tree, plan: &Plan) ->
     let deleted = if leaving.is_empty() { Vec::new() } else { uninstall(tree, &inventory()?, &leaving, plan)? };
 
     let wheels: Vec<_> = plan.packages.iter().filter(|pin| pin.is_wheel()).collect();
-    let mut layouts = parallel::map(machine.workers, &wheels, |pin| {
-        let layout =
-            || Layout::new(pin.name.clone(), pin.sha256, &Wheel::open(machine.store, &pin.sha256)?, &plan.python, tree);
-        layout().with_context(|| format!("{} is not a valid wheel", pin.file))
+    let mut layouts = parallel::map(PARALLEL_TRANSFERS, &wheels, |pin| {
+        Layout::new(pin.name.clone(), fetcher.outline(pin)?, &plan.python, tree)
+            .with_context(|| format!("{} is not a valid wheel", pin.file))
     })?;
     let mut claims = claims(&layouts, tree)?;
     if claims.values().flatten().any(|claim| claim.package.is_none()) {

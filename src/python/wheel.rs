@@ -6,8 +6,7 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, bail, ensure};
 use rawzip::{CompressionMethod, FileReader, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder};
 
-use super::metadata::fields;
-use super::{FileName, Metadata, Version};
+use super::{FileName, Metadata};
 use crate::layer::check_zip;
 use crate::store::{Digest, Store};
 
@@ -33,14 +32,18 @@ impl Wheel {
     /// Its members are checked by their CRCs. Whoever makes a layer of it has the whole blob checked too.
     pub fn open(store: &Store, digest: &Digest) -> Result<Self> {
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
-        let archive =
-            ZipArchive::from_file(store.open_unchecked(digest)?, &mut buffer).context("it is not a zip file")?;
-        check_zip(&archive)?;
-        Self::new(archive)
+        Self::checked(
+            ZipArchive::from_file(store.open_unchecked(digest)?, &mut buffer).context("it is not a zip file")?,
+        )
     }
 }
 
 impl<R: ReaderAt> Wheel<R> {
+    /// For a file that anyone may have made.
+    pub fn checked(archive: ZipArchive<R>) -> Result<Self> {
+        check_zip(&archive).and_then(|()| Self::new(archive))
+    }
+
     pub fn new(archive: ZipArchive<R>) -> Result<Self> {
         let (mut members, mut buffer) = (BTreeMap::new(), vec![0; rawzip::RECOMMENDED_BUFFER_SIZE]);
         let mut entries = archive.entries(&mut buffer);
@@ -65,6 +68,15 @@ impl<R: ReaderAt> Wheel<R> {
     /// The member's bytes as the zip has them.
     pub fn raw(&self, member: &Member) -> Result<impl Read + '_> {
         Ok(self.archive.get_entry(member.place)?.reader())
+    }
+
+    /// Where those start.
+    pub fn offset_of(&self, member: &Member) -> Result<u64> {
+        Ok(self.archive.get_entry(member.place)?.compressed_data_range().0)
+    }
+
+    pub fn member(&self, name: &str) -> Result<&Member> {
+        self.members.get(name).with_context(|| format!("it has no {name}"))
     }
 
     /// The member's content. Reading to the end checks its size and checksum.
@@ -105,15 +117,7 @@ impl<R: ReaderAt> Wheel<R> {
         Ok(self.text(&format!("{}/{name}", self.info_folder()?))?.unwrap_or_default())
     }
 
-    /// Fails if the wheel is not the one that its file's name says.
     pub fn metadata(&self, file: &FileName) -> Result<Metadata> {
-        let text = self.info("METADATA")?;
-        let [name, version] = ["Name", "Version"].map(|field| fields(&text, field).pop().unwrap_or_default());
-        // Some indexes add a local version to the file's name alone.
-        let is_version = version
-            .parse::<Version>()
-            .is_ok_and(|version| version.without_local() == file.version.clone().without_local());
-        ensure!(is_version && name.parse().as_ref() == Ok(&file.name), "its METADATA is that of {name} {version}");
-        Ok(Metadata::parse(&text))
+        Metadata::of_wheel(&self.info("METADATA")?, file)
     }
 }

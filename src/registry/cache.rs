@@ -14,7 +14,7 @@ use crate::util::held;
 
 /// Results that are a layer, which may go into the pushed image without being downloaded.
 const LAYERS: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "model", "shards", "wheels", "zstd"];
-const OTHERS: &[&str] = &["backend", "listing", "python", "responses", "step"];
+const OTHERS: &[&str] = &["backend", "interpreter", "listing", "outline", "python", "responses", "step"];
 
 pub struct Cache {
     repository: Destination,

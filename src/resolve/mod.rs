@@ -204,7 +204,7 @@ impl Locker<'_> {
         if !inputs.wants_nothing() || !wishes.pip.remove.is_empty() || steps_need_python {
             let pip::Resolved { mut plan, recipes, step_tools } =
                 pip::resolve(self, &assembly, &lock, previous, inputs)?;
-            let settled = python::settle(machine, &assembly.image, &mut assembly.tree, &plan)?;
+            let settled = python::settle(&assembly.fetcher, &assembly.image, &mut assembly.tree, &plan)?;
             (deletes, plan.stray) = (!settled.deleted.is_empty(), settled.stray);
             (lock.pip, lock.recipes) = (Some(plan), recipes);
             lock.steps.iter_mut().zip(step_tools).for_each(|(step, tools)| step.pip = tools);

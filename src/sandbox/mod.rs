@@ -98,7 +98,7 @@ impl<'a> Sandbox<'a> {
 
     /// Where `layer` is unpacked, once something has run in it. Owners differ with the map.
     pub fn folder_of(&self, layer: &Layer) -> PathBuf {
-        self.store.folder("unpacked").join(format!("{}-{}", layer.blob.digest.hex(), self.ids.key()))
+        self.store.entry("unpacked", &format!("{}-{}", layer.blob.digest.hex(), self.ids.key()))
     }
 
     /// Unpacks those of `layers` that are missing or damaged.

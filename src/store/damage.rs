@@ -20,6 +20,8 @@ pub(super) struct Seen {
     /// Read in part, and never hashed.
     pub unchecked: BTreeSet<Digest>,
     removed: BTreeSet<Digest>,
+    /// Stored, though they could be put together from others.
+    pub spare: BTreeSet<Digest>,
 }
 
 impl Store {

@@ -74,7 +74,7 @@ fn sum(folder: &Path, of_content: bool) -> Result<String> {
 impl Store {
     /// The folder for `key` in one of the store's parts. `fill` makes it if it is missing or damaged.
     pub fn folder_for(&self, part: &str, key: &Digest, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-        let folder = self.folder(part).join(format!("files-{}", key.hex()));
+        let folder = self.entry(part, &format!("files-{}", key.hex()));
         let _turn = lock(&folder)?;
         if !self.keep_if_whole(&folder, false)? {
             let new = self.temporary_folder()?;

@@ -23,17 +23,7 @@ pub const PARTS: [(&str, &str); 6] = [
 impl Store {
     /// The bytes on disk of one of [`PARTS`], as far as this user can read it.
     pub fn size_of(&self, part: &str) -> u64 {
-        let mut seen = HashSet::new();
-        let statuses = self
-            .own(part)
-            .into_iter()
-            .flat_map(|(_, path)| walkdir::WalkDir::new(path).follow_root_links(false))
-            .flatten()
-            .filter_map(|entry| entry.path().symlink_metadata().ok());
-        statuses
-            .filter(|status| status.nlink() == 1 || seen.insert(status.ino()))
-            .map(|status| status.blocks() * 512)
-            .sum()
+        size_on_disk(self.own(part).into_iter().map(|(_, path)| path))
     }
 
     /// Waits until no other process uses the store, and keeps them out from then on.
@@ -62,6 +52,13 @@ impl Store {
         }
         Ok(aside)
     }
+}
+
+pub(super) fn size_on_disk(paths: impl IntoIterator<Item = PathBuf>) -> u64 {
+    let mut seen = HashSet::new();
+    let entries = paths.into_iter().flat_map(|path| walkdir::WalkDir::new(path).follow_root_links(false)).flatten();
+    let statuses = entries.filter_map(|entry| entry.path().symlink_metadata().ok());
+    statuses.filter(|status| status.nlink() == 1 || seen.insert(status.ino())).map(|status| status.blocks() * 512).sum()
 }
 
 /// Held by every process for as long as it has the store open.

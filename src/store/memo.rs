@@ -41,7 +41,7 @@ impl Memo {
 
 impl Store {
     fn memo_path(&self, kind: &str, key: &impl Serialize) -> Result<PathBuf> {
-        Ok(self.folder("memo").join(format!("{kind}-{}", Digest::of_value(key)?.hex())))
+        Ok(self.entry("memo", &format!("{kind}-{}", Digest::of_value(key)?.hex())))
     }
 
     /// What was remembered under `key`. Anything damaged counts as forgotten.
@@ -63,7 +63,36 @@ impl Store {
         Ok(())
     }
 
-    /// The remembered or shared value if `is_usable` takes it, else a new one from `make`.
+    /// The remembered or shared value, if `is_usable` takes it.
+    pub fn look_up<T: Serialize + DeserializeOwned>(
+        &self,
+        kind: &str,
+        key: &impl Serialize,
+        is_usable: impl Fn(&T) -> bool,
+    ) -> Result<Option<T>> {
+        if let Some(value) = self.recall(kind, key).filter(&is_usable) {
+            return self.offer(kind, key, &value).map(|()| Some(value));
+        }
+        let Some(results) = self.remote.results.get() else { return Ok(None) };
+        let theirs =
+            results.recall(self, kind, &Digest::of_value(key)?).and_then(|json| serde_json::from_slice(&json).ok());
+        theirs.filter(is_usable).map(|value| self.remember(kind, key, &value).map(|()| value)).transpose()
+    }
+
+    /// Remembers and shares a new value.
+    pub fn keep<T: Serialize>(&self, kind: &str, key: &impl Serialize, value: T) -> Result<T> {
+        self.remember(kind, key, &value)?;
+        self.offer(kind, key, &value).map(|()| value)
+    }
+
+    fn offer(&self, kind: &str, key: &impl Serialize, value: &impl Serialize) -> Result<()> {
+        if let Some(results) = self.remote.results.get() {
+            results.offer(self, kind, &Digest::of_value(key)?, &|| Ok(serde_json::to_value(value)?));
+        }
+        Ok(())
+    }
+
+    /// What `look_up` finds, else a new value from `make`.
     pub fn memoize<T: Serialize + DeserializeOwned>(
         &self,
         kind: &str,
@@ -71,20 +100,6 @@ impl Store {
         is_usable: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let shared = self.remote.results.get().zip(Digest::of_value(key).ok());
-        let value = match self.recall(kind, key).filter(&is_usable) {
-            Some(value) => value,
-            None => {
-                let theirs =
-                    shared.and_then(|(results, key)| serde_json::from_slice(&results.recall(self, kind, &key)?).ok());
-                let value = theirs.filter(is_usable).map_or_else(make, Ok)?;
-                self.remember(kind, key, &value)?;
-                value
-            }
-        };
-        if let Some((results, key)) = shared {
-            results.offer(self, kind, &key, &|| Ok(serde_json::to_value(&value)?));
-        }
-        Ok(value)
+        self.look_up(kind, key, is_usable)?.map_or_else(|| self.keep(kind, key, make()?), Ok)
     }
 }

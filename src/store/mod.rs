@@ -6,8 +6,10 @@ mod digest;
 pub mod folders;
 mod maintenance;
 mod memo;
+mod overlap;
 mod ownership;
 mod remote;
+mod usage;
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
@@ -23,6 +25,7 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::util::{Problem, files, held};
 pub use digest::{BlobHasher, Digest, Hasher, bare_digest, bare_digest_if_any};
 pub use maintenance::PARTS;
+pub use overlap::Run;
 pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +42,7 @@ pub struct Store {
     in_use: File,
     seen: Mutex<damage::Seen>,
     remote: remote::Remote,
+    usage: usage::Usage,
 }
 
 impl Store {
@@ -61,7 +65,16 @@ impl Store {
         fs_err::set_permissions(scratch.path(), Permissions::from_mode(0o755))?;
         let lock = File::open(scratch.path())?;
         lock.lock()?;
-        Ok(Self { root, scratch, _scratch_lock: lock, in_use, seen: Mutex::default(), remote: Default::default() })
+        let usage = usage::Usage::new(&root, scratch.path())?;
+        Ok(Self {
+            root,
+            scratch,
+            _scratch_lock: lock,
+            in_use,
+            seen: Mutex::default(),
+            remote: Default::default(),
+            usage,
+        })
     }
 
     /// The temporary folders of processes that were killed.
@@ -80,13 +93,13 @@ impl Store {
     }
 
     pub fn log(&self, name: &str) -> PathBuf {
-        self.folder("logs").join(format!("{name}.mlimg.log"))
+        self.entry("logs", &format!("{name}.mlimg.log"))
     }
 
     /// The folder that a step keeps between builds.
     pub fn step_cache(&self, name: &str) -> Result<PathBuf> {
         let (folder, of_first_release) =
-            (self.folder("caches").join(format!("{name}.mlimg")), self.folder("caches").join(name));
+            (self.entry("caches", &format!("{name}.mlimg")), self.folder("caches").join(name));
         if !folder.exists() && std::fs::rename(of_first_release, &folder).is_err() {
             fs_err::create_dir_all(&folder)?;
         }
@@ -126,7 +139,7 @@ impl Store {
     }
 
     fn path(&self, digest: &Digest) -> PathBuf {
-        self.folder("blobs").join(digest.hex())
+        self.entry("blobs", &digest.hex())
     }
 
     pub fn find(&self, digest: &Digest) -> Option<Blob> {
@@ -135,7 +148,9 @@ impl Store {
 
     /// Also notices a blob that a power cut left short.
     pub fn has(&self, blob: &Blob) -> bool {
-        self.find(&blob.digest) == Some(*blob) || self.is_deferred(blob)
+        self.find(&blob.digest) == Some(*blob)
+            || self.is_deferred(blob)
+            || self.overlap(&blob.digest).is_some_and(|it| it.blob == *blob)
     }
 
     /// The path of a blob that has its digest. It is checked once in each process, unless that wrote it.
@@ -201,6 +216,10 @@ pub struct BlobWriter<'a> {
 }
 
 impl BlobWriter<'_> {
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
     pub fn commit(self) -> Result<Blob> {
         let (digest, crc) = self.hasher.finish();
         let blob = Blob { digest, size: self.size };

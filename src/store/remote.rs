@@ -48,10 +48,12 @@ impl Store {
     }
 
     pub(super) fn fetch_if_deferred(&self, digest: &Digest) -> Result<()> {
-        let deferred = self.deferred().get(digest).cloned();
-        deferred
-            .filter(|(blob, _)| self.find(digest) != Some(*blob))
-            .map_or(Ok(()), |(blob, supplier)| supplier.supply(self, &blob))
+        let (deferred, stored) = (self.deferred().get(digest).cloned(), self.find(digest));
+        match deferred {
+            Some((blob, supplier)) if stored != Some(blob) => supplier.supply(self, &blob),
+            None if stored.is_none() => self.overlap(digest).map_or(Ok(()), |overlap| self.put_together(&overlap)),
+            _ => Ok(()),
+        }
     }
 
     /// Fetches those of `blobs` that are only deferred.

@@ -35,6 +35,19 @@ pub struct Settings {
     pub cdi: Option<Vec<PathBuf>>,
     /// Where the GPU driver's `dev` and libraries are, if not at the root.
     pub driver_root: Option<PathBuf>,
+    pub store_limit: Option<Size>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(stated: String) -> Result<Self, String> {
+        text::size(&stated).map(Self).ok_or_else(|| format!("`{stated}` is not a size: write \"100GiB\""))
+    }
 }
 
 impl Settings {

@@ -126,6 +126,15 @@ pub fn without_empty_lines(text: &str) -> String {
     join(text.lines().map(str::trim_end).filter(|line| !line.is_empty()), "\n")
 }
 
+/// A number of bytes, whose units are powers of 1024.
+pub fn size(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = unit.trim().trim_end_matches("ib").trim_end_matches('b');
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit)?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
 pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

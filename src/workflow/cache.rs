@@ -43,6 +43,18 @@ pub fn prune(machine: &Machine, keep_days: Option<u16>) -> Result<u64> {
     Ok(before.saturating_sub(size()))
 }
 
+/// Removes second copies, and keeps the store to its limit.
+pub fn tidy(machine: &Machine) -> Result<()> {
+    machine.store.tidy(|| irreplaceable(machine.store))?.map_or(Ok(()), |aside| machine.sandbox.remove(aside))
+}
+
+/// The kinds of memo, and the blobs' hashes, that no build may be able to make again.
+fn irreplaceable(store: &Store) -> BTreeSet<String> {
+    let locks = store.recall_all::<OsString>("needed").into_iter().flat_map(|path| Lock::read(path.as_ref()));
+    let responses = locks.flat_map(|lock| lock.recorded_blobs()).map(|blob| blob.digest.hex());
+    responses.chain(NAMING.into_iter().chain(["needed"]).map(str::to_owned)).collect()
+}
+
 /// The kinds of memo, and the blobs' hashes, that could take hours to make again.
 fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let named = |kinds: &[&str]| {
@@ -55,12 +67,12 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let manifests = named(&NAMING);
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
-    let locks = store.recall_all::<OsString>("needed").into_iter().flat_map(|path| Lock::read(path.as_ref()));
-    let responses = locks.flat_map(|lock| lock.recorded_blobs()).collect();
-    let blobs = [of_images, responses, manifests, named(&["step", "backend"])].concat();
+
+    let blobs = [of_images, manifests, named(&["step", "backend"])].concat();
     blobs
         .iter()
         .map(|blob| blob.digest.hex())
-        .chain(NAMING.into_iter().chain(["image", "verdict", "seen", "step", "backend", "needed"]).map(str::to_owned))
+        .chain(["image", "verdict", "seen", "step", "backend"].map(str::to_owned))
+        .chain(irreplaceable(store))
         .collect()
 }

@@ -16,7 +16,7 @@ use crate::python::index::{Indexes, Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::sdist::{Placeholder, Sdist};
 use crate::python::uv::Question;
-use crate::python::{self, FileName, Inventory, Metadata, PackageName, Requirement, Version, Wheel};
+use crate::python::{self, FileName, Inventory, Metadata, PackageName, Requirement, Version};
 use crate::store::Digest;
 use crate::util::{Problem, held};
 
@@ -213,11 +213,7 @@ impl Catalog<'_> {
                 .or_else(|| sdist.fixed_metadata().map(Knowledge::Known));
             return Ok(known.unwrap_or(Knowledge::NeedsBackend));
         }
-        let is_stored = offer.sha256.is_some_and(|digest| machine.store.find(&digest).is_some());
-        let remote = if is_stored { None } else { python::remote_metadata(&machine.http, offer).ok() };
-        remote
-            .map_or_else(|| Wheel::open(machine.store, &offer.fetch(machine)?.digest)?.metadata(&offer.parsed), Ok)
-            .map(Knowledge::Known)
+        python::metadata_of(machine, offer).map(Knowledge::Known)
     }
 
     fn metadata_text(&self, name: &PackageName, version: &Version) -> Result<String> {

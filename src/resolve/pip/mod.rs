@@ -25,6 +25,7 @@ use crate::python::uv::Question;
 use crate::python::{Inventory, Link, Metadata, PackageName, Pin, Plan, Project, Unmet, configured};
 use crate::sandbox::require_runnable;
 use crate::source::Place;
+use crate::store::Blob;
 use crate::util::{Problem, files, text};
 use base::BasePackages;
 use catalog::{Candidate, Catalog};
@@ -67,7 +68,7 @@ pub fn resolve(
     inventory.require_importable(machine, &assembly.image)?;
     warn_of_unused_indexes(machine, wishes, &inputs);
     let (base, indexes, mut projects) =
-        (&BasePackages::new(wishes, inventory), &Indexes::new(machine), BTreeMap::new());
+        (&BasePackages::new(wishes, inventory), &assembly.fetcher.indexes, BTreeMap::new());
     let (none_yet, inputs) = (&BTreeMap::new(), &inputs);
     let context = Context { locker, assembly, lock, previous, indexes, inventory, base, inputs, projects: none_yet };
     let mut named = inputs.clone();
@@ -313,7 +314,8 @@ impl<'a> Context<'a> {
     /// The file, and where it is to be found again.
     fn pin(&self, offer: &PackageFile) -> Result<Pin> {
         let Locker { machine, folder, .. } = self.locker;
-        let mut pin = Pin::new(&offer.parsed, &offer.file_name, offer.fetch(machine)?);
+        let (digest, size) = offer.sha256.zip(offer.size).context("the solver has left a file without its hash")?;
+        let mut pin = Pin::new(&offer.parsed, &offer.file_name, Blob { digest, size });
         match (&offer.link, &offer.listing) {
             (_, Listing::Project(place)) => (pin.source, pin.file) = (Some(place.clone()), String::new()),
             (Link::Path(local), _) => match sources::place_of(machine.store, local) {

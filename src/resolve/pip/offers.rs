@@ -8,7 +8,7 @@ use super::catalog::{Candidate, Catalog, IMAGE_PYTHON, Project};
 use crate::python::index::{Listing, PackageFile};
 use crate::python::project::Locked;
 use crate::python::requirements_file::Line;
-use crate::python::{PackageName, Version, Wheel, fields, sdist};
+use crate::python::{Outline, PackageName, Version, fields, sdist};
 use crate::util::{Problem, text};
 
 impl Catalog<'_> {
@@ -99,9 +99,8 @@ impl Catalog<'_> {
         };
         // Other packages may ask for a local version that only its metadata has.
         if offer.parsed.is_wheel() && !offer.parsed.version.is_local() {
-            let wheel = Wheel::open(self.indexes.machine.store, &offer.fetch(self.indexes.machine)?.digest);
-            let stated =
-                wheel.and_then(|wheel| wheel.info("METADATA")).ok().and_then(|text| fields(&text, "Version").pop());
+            let outline = Outline::of_offer(self.indexes.machine, &offer)?;
+            let stated = fields(&outline.parts.metadata, "Version").pop();
             let stated = stated.and_then(|text| text.parse::<Version>().ok());
             offer.parsed.version = stated
                 .filter(|it| it.is_local() && it.clone().without_local() == offer.parsed.version)

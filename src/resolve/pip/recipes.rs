@@ -61,7 +61,7 @@ impl Context<'_> {
     }
 
     fn builder<'w>(&'w self, recipes: &'w [Recipe]) -> SourceBuilder<'w> {
-        SourceBuilder { indexes: self.indexes, assembly: self.assembly, scheme: Some(&self.inventory.scheme), recipes }
+        SourceBuilder { assembly: self.assembly, scheme: Some(&self.inventory.scheme), recipes }
     }
 
     fn recipes_of(

@@ -11,7 +11,7 @@ use crate::http::loopback;
 use crate::python::index::{Listing, PackageFile};
 use crate::python::requirements_file::Line;
 use crate::python::uv::{self, Answer, Question};
-use crate::python::{self, Metadata, PackageName, Unmet, Wheel};
+use crate::python::{self, Metadata, Outline, PackageName, Unmet};
 use crate::store::PARALLEL_TRANSFERS;
 use crate::util::{Problem, held, parallel, progress::Task};
 
@@ -25,7 +25,7 @@ pub struct Solver<'a> {
 }
 
 impl Solver<'_> {
-    /// The files of the result are in the store, and have their hash and size filled in.
+    /// The files of the result have their hash and size filled in.
     pub fn solve(&self) -> Result<Solution> {
         let (mut question, mut broken) = (self.question.clone(), Vec::new());
         let mut exact = question.preferred.clone();
@@ -77,7 +77,7 @@ impl Solver<'_> {
                         .map(|unmet| format!("{}{}", unmet.requirement.name, unmet.requirement.versions)),
                 );
                 broken.extend(newly_broken);
-            } else if self.download(&mut solution)? {
+            } else if self.identify(&mut solution)? {
                 return Ok(solution);
             }
         }
@@ -180,13 +180,13 @@ impl Solver<'_> {
     }
 
     /// Returns whether each wheel's own metadata is what its index had said.
-    fn download(&self, solution: &mut Solution) -> Result<bool> {
+    fn identify(&self, solution: &mut Solution) -> Result<bool> {
         let machine = self.catalog.indexes.machine;
         let wanted: Vec<_> = files(solution).collect();
         let fetched = parallel::map(PARALLEL_TRANSFERS, &wanted, |(chosen, offer)| {
-            let blob = offer.fetch(machine)?;
-            let own =
-                offer.parsed.is_wheel().then(|| Wheel::open(machine.store, &blob.digest)?.metadata(&offer.parsed));
+            let outline = offer.parsed.is_wheel().then(|| Outline::of_offer(machine, offer)).transpose()?;
+            let blob = outline.as_ref().map_or_else(|| offer.fetch(machine), |outline| Ok(outline.wheel))?;
+            let own = outline.map(|outline| Metadata::of_wheel(&outline.parts.metadata, &offer.parsed));
             let own = own.transpose().with_context(|| format!("{} is not a valid wheel", offer.file_name))?;
             let differs = own.filter(|own| *own != chosen.metadata).map(|own| self.correct(offer, own));
             Ok((offer.parsed.name.clone(), (blob, differs.is_none())))
