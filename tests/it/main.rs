@@ -5,6 +5,7 @@ mod apt;
 mod apt_hosts;
 mod bases;
 mod bundles;
+mod changes;
 mod cluster;
 mod conda;
 mod copies;
