@@ -30,9 +30,9 @@ def generate(prompt: str) -> str:
 
 
 class Handler(BaseHTTPRequestHandler):
-    def reply(self, status: int, **fields: str) -> None:
+    def reply(self, code: int, **fields: str) -> None:
         body = json.dumps(fields).encode()
-        self.send_response(status)
+        self.send_response(code)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
