@@ -43,7 +43,7 @@ command = ['sh', '-c', 'rm /h/a; echo two >/h/a']"#
         .ok();
     project.shell("unsquashfs -q -d tree one.sqsh; test tree/h/b -ef tree/h/nn*").ok();
 
-    let list = "cd $0; for it in $(find bin d h home o usr | sort); do stat -c '%n %A' $it; readlink $it; [ -d $it ] || stat -c %Y $it; [ ! -f $it ] || [ -L $it ] || md5sum $it; done";
+    let list = "cd $0; for it in $(find bin d h home o usr ! -name lock.toml | sort); do stat -c '%n %A' $it; readlink $it; [ -d $it ] || stat -c %Y $it; [ ! -f $it ] || [ -L $it ] || md5sum $it; done";
     project.write("list", list);
     let seen = project.shell(r#" busybox sh -c "$(cat list)" tree"#).ok();
     project.write("plain.toml", "base.image = 'app'\nimage.entrypoint = []");
