@@ -305,7 +305,7 @@ fn wheels() {
         source::unpack(store, store.open_blob(&digest).unwrap(), "a").ok();
         let Ok(wheel) = python::Wheel::open(store, &digest) else { return };
         let layout = python::Outline::stored(store, &digest)
-            .and_then(|it| python::Layout::new("a".parse().unwrap(), it, &scheme, &Tree::default()));
+            .and_then(|it| python::Layout::new("a".parse().unwrap(), digest, it, &scheme, &Tree::default()));
         layout.and_then(|layout| layout.record([].into_iter())).ok();
         for member in wheel.members.values() {
             let entry = Entry::new(Path::new("a"), Kind::File { size: member.size }, 0o644);

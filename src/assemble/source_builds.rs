@@ -40,7 +40,7 @@ impl SourceBuilder<'_> {
         let (scheme, wheels) = (tools_scheme(self.scheme()?), pins.iter().map(|pin| self.wheel(pin)));
         let wheels = wheels.collect::<Result<Vec<_>>>()?;
         let layouts = parallel::map(PARALLEL_TRANSFERS, &wheels, |pin| {
-            Layout::new(pin.name.clone(), fetcher.outline(pin)?, &scheme, tree)
+            Layout::new(pin.name.clone(), pin.sha256, fetcher.outline(pin)?, &scheme, tree)
         })?;
         let group = Group { label: "build tools".into(), wheels: wheels.iter().zip(&layouts).collect() };
         let layer = Installer { fetcher, format, tree, scheme: &scheme, compiler: None }.layers(&[group], |_| ())?[0];

@@ -95,7 +95,10 @@ impl Download<'_> {
                 total = total.or(response.content_length());
             }
             let task = task.get_or_insert_with(|| {
-                let task = Task::start(&format!("Downloading {}", self.label), total);
+                // A build may fetch hundreds of small results and lists, which would fill its log.
+                let is_small = total.is_some_and(|total| total < 1 << 20);
+                let task =
+                    if is_small { Task::silent() } else { Task::start(&format!("Downloading {}", self.label), total) };
                 task.advance(part.length);
                 task
             });

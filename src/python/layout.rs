@@ -60,7 +60,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(name: PackageName, outline: Outline, scheme: &Scheme, tree: &Tree) -> Result<Self> {
+    pub fn new(name: PackageName, digest: Digest, outline: Outline, scheme: &Scheme, tree: &Tree) -> Result<Self> {
         let Parts { members, info, description, record, entry_points, scripts, .. } = outline.parts;
         let format = fields(&description, "Wheel-Version");
         ensure!(
@@ -106,8 +106,8 @@ impl Layout {
         let record_path = format!("{site}/{info}/RECORD");
         let files = files.into_iter().filter(|file| file.logical != record_path);
         let files = files.map(|file| Ok((tree.place(&file.logical)?, file))).collect::<Result<_>>()?;
-        let Outline { wheel, sum, .. } = outline;
-        Ok(Self { name, wheel, outline: sum, files, yielded: Vec::new(), site: site.clone(), record_path })
+        let wheel = Blob { digest, size: outline.size };
+        Ok(Self { name, wheel, outline: outline.sum, files, yielded: Vec::new(), site: site.clone(), record_path })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &File> {

@@ -19,7 +19,8 @@ const MEMO: &str = "outline";
 
 #[derive(Serialize, Deserialize)]
 pub struct Outline {
-    pub wheel: Blob,
+    /// The wheel's. Its digest is not here, as the shared cache would take that for a blob to carry.
+    pub size: u64,
     /// Stands for `parts`. What came by ranges cannot be checked by the wheel's hash, so it is checked by this later.
     pub sum: Digest,
     pub parts: Parts,
@@ -64,14 +65,14 @@ impl Parts {
 }
 
 impl Outline {
-    fn read(blob: Blob, wheel: &Wheel<impl ReaderAt>) -> Result<Self> {
+    fn read(size: u64, wheel: &Wheel<impl ReaderAt>) -> Result<Self> {
         let parts = Parts::read(wheel)?;
-        Ok(Self { wheel: blob, sum: Digest::of_value(&parts)?, parts })
+        Ok(Self { size, sum: Digest::of_value(&parts)?, parts })
     }
 
     fn read_stored(store: &Store, digest: &Digest) -> Result<Self> {
         let wheel = Wheel::open(store, digest)?;
-        Self::read(store.find(digest).context("it has gone from the store")?, &wheel)
+        Self::read(store.find(digest).context("it has gone from the store")?.size, &wheel)
     }
 
     /// Of a wheel that the store has.
@@ -92,21 +93,23 @@ impl Outline {
     /// `None` means: download the wheel. That also gives the better message if something is wrong with it.
     pub fn by_ranges(machine: &Machine, url: &WebUrl, digest: Digest, size: Option<u64>) -> Result<Option<Self>> {
         let read = remote_zip::open(&machine.http, url, size)
-            .and_then(|(wheel, size)| Self::read(Blob { digest, size }, &wheel))
+            .and_then(|(wheel, size)| Self::read(size, &wheel))
             .inspect_err(|error| tracing::debug!("{} is not read by ranges: {error:#}", url.file_name()));
         read.ok().map(|outline| machine.store.keep(MEMO, &digest, outline)).transpose()
     }
 
-    pub fn of_offer(machine: &Machine, offer: &PackageFile) -> Result<Self> {
+    /// With the wheel's hash and size.
+    pub fn of_offer(machine: &Machine, offer: &PackageFile) -> Result<(Blob, Self)> {
         let invalid = || format!("{} is not a valid wheel", offer.file_name);
         if let (Link::Url(url), Some(digest)) = (&offer.link, offer.sha256) {
             let known = Self::known(machine.store, &digest).with_context(invalid)?;
             let found = known.map_or_else(|| Self::by_ranges(machine, url, digest, offer.size), |it| Ok(Some(it)))?;
-            if let Some(outline) = found.filter(|it| offer.size.is_none_or(|size| size == it.wheel.size)) {
-                return Ok(outline);
+            if let Some(outline) = found.filter(|it| offer.size.is_none_or(|size| size == it.size)) {
+                return Ok((Blob { digest, size: outline.size }, outline));
             }
         }
-        Self::stored(machine.store, &offer.fetch(machine)?.digest).with_context(invalid)
+        let blob = offer.fetch(machine)?;
+        Ok((blob, Self::stored(machine.store, &blob.digest).with_context(invalid)?))
     }
 
     /// Fails unless the wheel in the store has the outline with this `sum`.
@@ -142,5 +145,5 @@ pub fn metadata_of(machine: &Machine, offer: &PackageFile) -> Result<Metadata> {
             return Ok(metadata);
         }
     }
-    Metadata::of_wheel(&Outline::of_offer(machine, offer)?.parts.metadata, &offer.parsed)
+    Metadata::of_wheel(&Outline::of_offer(machine, offer)?.1.parts.metadata, &offer.parsed)
 }

@@ -32,7 +32,7 @@ pub fn settle(fetcher: &Fetcher, image: &Image, tree: &mut Tree, plan: &Plan) ->
 
     let wheels: Vec<_> = plan.packages.iter().filter(|pin| pin.is_wheel()).collect();
     let mut layouts = parallel::map(PARALLEL_TRANSFERS, &wheels, |pin| {
-        Layout::new(pin.name.clone(), fetcher.outline(pin)?, &plan.python, tree)
+        Layout::new(pin.name.clone(), pin.sha256, fetcher.outline(pin)?, &plan.python, tree)
             .with_context(|| format!("{} is not a valid wheel", pin.file))
     })?;
     let mut claims = claims(&layouts, tree)?;

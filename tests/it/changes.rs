@@ -94,6 +94,7 @@ fn wheels_outlast_another_base_and_an_empty_runner_fetches_none() {
     project.empty_the_store();
     project.write("code", "2");
     let mut said = project.mlimg(&build).exits(0).stderr;
+    assert_eq!(project.shell("find store -size +1000k -size -1100k").ok(), "");
     let patched = Layout::debian(&project).layer(Files::new().file("etc/patched", "")).save();
     project.manifest(&patched, &format!("[image]\nenv.PATH = '$PATH:/opt/bin'\n{rest}"));
     said += &project.mlimg(&build).exits(0).stderr;

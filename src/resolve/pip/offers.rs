@@ -99,7 +99,7 @@ impl Catalog<'_> {
         };
         // Other packages may ask for a local version that only its metadata has.
         if offer.parsed.is_wheel() && !offer.parsed.version.is_local() {
-            let outline = Outline::of_offer(self.indexes.machine, &offer)?;
+            let (_, outline) = Outline::of_offer(self.indexes.machine, &offer)?;
             let stated = fields(&outline.parts.metadata, "Version").pop();
             let stated = stated.and_then(|text| text.parse::<Version>().ok());
             offer.parsed.version = stated

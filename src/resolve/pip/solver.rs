@@ -185,8 +185,8 @@ impl Solver<'_> {
         let wanted: Vec<_> = files(solution).collect();
         let fetched = parallel::map(PARALLEL_TRANSFERS, &wanted, |(chosen, offer)| {
             let outline = offer.parsed.is_wheel().then(|| Outline::of_offer(machine, offer)).transpose()?;
-            let blob = outline.as_ref().map_or_else(|| offer.fetch(machine), |outline| Ok(outline.wheel))?;
-            let own = outline.map(|outline| Metadata::of_wheel(&outline.parts.metadata, &offer.parsed));
+            let blob = outline.as_ref().map_or_else(|| offer.fetch(machine), |(blob, _)| Ok(*blob))?;
+            let own = outline.map(|(_, outline)| Metadata::of_wheel(&outline.parts.metadata, &offer.parsed));
             let own = own.transpose().with_context(|| format!("{} is not a valid wheel", offer.file_name))?;
             let differs = own.filter(|own| *own != chosen.metadata).map(|own| self.correct(offer, own));
             Ok((offer.parsed.name.clone(), (blob, differs.is_none())))
