@@ -75,16 +75,21 @@ impl Outline {
         Self::read(store.find(digest).context("it has gone from the store")?.size, &wheel)
     }
 
+    /// Damage to a zip's list of files need not show, and would be remembered.
+    fn read_checked(store: &Store, digest: &Digest) -> Result<Self> {
+        store.checked_path(digest).and_then(|_| Self::read_stored(store, digest))
+    }
+
     /// Of a wheel that the store has.
     pub fn stored(store: &Store, digest: &Digest) -> Result<Self> {
-        store.memoize(MEMO, digest, |_| true, || Self::read_stored(store, digest))
+        store.memoize(MEMO, digest, |_| true, || Self::read_checked(store, digest))
     }
 
     /// If the store or the shared cache has it, or the store has the wheel.
     pub fn known(store: &Store, digest: &Digest) -> Result<Option<Self>> {
         match store.look_up(MEMO, digest, |_| true)? {
             None if store.find(digest).is_some() => {
-                store.keep(MEMO, digest, Self::read_stored(store, digest)?).map(Some)
+                store.keep(MEMO, digest, Self::read_checked(store, digest)?).map(Some)
             }
             known => Ok(known),
         }
