@@ -71,7 +71,7 @@ fn the_layer_of_a_step_that_does_not_repeat_travels_with_its_responses() {
     project.empty_the_store();
     assert_ne!(project.mlimg("build app.lock").says(&["get does not repeat", "another digest"]).ok(), digest);
     project.mlimg("bundle app.lock -o app.bundle").exits(1).says(&["get does not repeat", "lock --upgrade"]);
-    project.mlimg("build --bundle app.bundle").ok();
+    assert_eq!(project.mlimg("build --bundle app.bundle").ok(), digest);
     assert_eq!(project.mlimg("build app.lock").ok(), digest);
 }
 
