@@ -54,7 +54,8 @@ command = ['sh', '-c', 'rm /h/a; echo two >/h/a']"#
     );
     assert!(project.read("tree/etc/fstab").starts_with("/my\\040data /my\\040data none "));
 
-    let run = "APPTAINER_TMPDIR=$PWD apptainer -s run --unsquash --containall one.sqsh";
+    // As root it asks for every capability, which a container may not have.
+    let run = "APPTAINER_TMPDIR=$PWD unshare --map-root-user apptainer -s run --unsquash --containall one.sqsh";
     assert_eq!(project.shell(run).ok(), "/w o|very \"fast\"|it's|$HOME a b");
     assert_eq!(project.shell(&format!("{run} other")).ok(), "/w o|very \"fast\"|it's|other");
     project.shell("PATH=/absent $MLIMG build app.lock -o squashfs:a").exits(3).says(&["squashfs-tools"]);

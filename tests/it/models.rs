@@ -166,7 +166,7 @@ fn a_download_resumes_and_a_wrong_one_is_not_kept() {
 #[test]
 fn weights_travel_in_bundles_and_the_cache_and_a_push_need_not_have_them() {
     need!("busybox", "docker-registry");
-    let (mut project, hub) = tiny("");
+    let (mut project, hub) = tiny("[user]\nname = 'app'");
     let registry = Registry::start(&project, None);
     let (cache, push) = (format!("--cache {}/cache", registry.host), format!("--push {}/app", registry.host));
     let digest = project.mlimg(&format!("build app.toml {cache} {push}")).ok();

@@ -135,7 +135,7 @@ fn an_empty_runner_with_a_cache_downloads_no_layer_runs_no_step_and_sends_only_w
     assert!(!again.stderr.contains("Running the step") && !again.stderr.contains("Unpacking"), "{}", again.stderr);
     assert_eq!((&json_of(&again.stdout)["digest"], &json_of(&again.stdout)["uploaded"]), (&first["digest"], &0.into()));
     assert!(!registry.requests().iter().any(|request| request.method == "PUT" && request.path.contains("/blobs/")));
-    assert_eq!(project.shell("find store/blobs -size +1M | wc -l").ok(), "1", "only the wheel");
+    assert_eq!(project.shell("find store/blobs -size +1M | wc -l").ok(), "0");
     assert_eq!(project.inside("python3 -c 'import big, small; print(small.VERSION)'"), "1");
 
     manifest(&project, "2", "false");
