@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 RESULTS: dict[str, dict[str, float]] = {}
 # The size of each body that the servers have sent.
 SENT: list[int] = []
+# Clients have 127.0.0.1, so that a link can tell the two directions apart.
+SERVERS = "127.0.0.2"
 
 
 class Timing(NamedTuple):
@@ -51,6 +53,19 @@ def median(script: str, before: str = ":") -> Timing:
     return Timing(sorted(runs)[1].seconds, max(one.mebibytes for one in runs))
 
 
+def typical(once: Callable[[int], Timing]) -> Timing:
+    """The median of three numbered runs, or the first if that takes a minute."""
+    runs = [once(0)]
+    runs += [once(number) for number in (1, 2) if runs[0].seconds < 60]
+    return Timing(
+        sorted(runs)[len(runs) // 2].seconds, max(it.mebibytes for it in runs)
+    )
+
+
+def size(layout: str) -> float:
+    return sum(blob.stat().st_size for blob in Path(layout).glob("blobs/*/*")) / 1e6
+
+
 def record(case: str, name: str, value: float | Timing) -> None:
     if isinstance(value, Timing):
         record("Peak memory of mlimg, MiB", f"{case}, {name}", value.mebibytes)
@@ -75,9 +90,9 @@ def daemon(command: list[str], is_ready: str) -> Iterator[None]:
 @contextmanager
 def registry() -> Iterator[str]:
     """An empty one."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((SERVERS, 0)) as probe:
         port = probe.getsockname()[1]
-    host, folder = f"127.0.0.1:{port}", Path(f"registry-{port}").resolve()
+    host, folder = f"{SERVERS}:{port}", Path(f"registry-{port}").resolve()
     storage = {"filesystem": {"rootdirectory": str(folder)}}
     settings = {"version": "0.1", "storage": storage, "http": {"addr": host}}
     Path("registry.yml").write_text(json.dumps(settings))
@@ -126,13 +141,13 @@ class Server(ThreadingHTTPServer):
 
 def serve() -> str:
     """Serves the working folder until the program ends."""
-    server = Server(("127.0.0.1", 0), Files)
+    server = Server((SERVERS, 0), Files)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"http://127.0.0.1:{server.server_port}"
+    return f"http://{SERVERS}:{server.server_port}"
 
 
-def index(wheels: Path) -> str:
-    """Serves the wheels until the program ends, with hashes and metadata as is usual."""
+def index(wheels: Path) -> None:
+    """Lays the wheels out in `simple`, with hashes and metadata as is usual."""
     shutil.rmtree("simple", ignore_errors=True)
     for wheel in wheels.glob("*.whl"):
         folder = Path("simple", wheel.name.split("-")[0].lower().replace("_", "-"))
@@ -144,4 +159,3 @@ def index(wheels: Path) -> str:
         link = f"{wheel.name}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
         with open(folder / "index.html", "a") as page:
             page.write(f'<a href="{link}" data-core-metadata="true">{wheel.name}</a>')
-    return f"{serve()}/simple"

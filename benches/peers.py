@@ -1,68 +1,134 @@
-"""Other ways from `requirements.txt` to an image, each with uv and its cache."""
+"""mlimg and its peers, each driven as a skilled user would, from a wish to a push."""
 
 from __future__ import annotations
 
-import subprocess
-import time
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness import run
-from synthetic import Layout
+from harness import daemon, run
 
-UV = "uv pip install -q --no-deps -r requirements.txt"
-DOCKERFILE = f"""\
-FROM {{base}}
-RUN --mount=type=bind,target=/in --mount=type=cache,target=/cache cd /in && \\
-    ./{UV} --cache-dir /cache --link-mode copy \\
-    --system --break-system-packages --index-url {{index}} {{flags}}
+
+@dataclass(frozen=True)
+class Wish:
+    """An image with `requirements.txt` and `code`, and perhaps one more package."""
+
+    host: str
+    files: str
+    base: str = "base"
+    wheel: str = ""
+    deb: str = ""
+    name: str = "app"
+    uses_cache: bool = False
+
+
+class Builder(ABC):
+    name: str
+    # Empties its caches.
+    forget: str
+
+    @abstractmethod
+    def command(self, wish: Wish) -> str:
+        """Writes the project's files, and returns what builds and pushes it."""
+
+    def running(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Mlimg(Builder):
+    name = "mlimg"
+    forget = "rm -rf store"
+
+    def command(self, wish: Wish) -> str:
+        wheels = json.dumps(wish.wheel.split())
+        text = f"""\
+base.image = "{wish.host}/{wish.base}"
+pip = {{ requirements = ["requirements.txt"], packages = {wheels} }}
+copy = [{{ from = "code", to = "/app/", late = true, pin = false }}]
 """
+        if wish.deb:
+            repository = (
+                f'{{ url = "{wish.files}/debs", suite = "./", trusted = true }}'
+            )
+            text += (
+                f'apt = {{ packages = ["{wish.deb}"], repository = [{repository}] }}'
+            )
+        Path(f"{wish.name}.toml").write_text(text)
+        cache = f"--cache {wish.host}/cache" if wish.uses_cache else ""
+        push = f"--push {wish.host}/{wish.name} --json >pushed.json"
+        return f"mlimg build {wish.name}.toml {cache} {push}"
 
 
-def size(layout: str) -> float:
-    return sum(blob.stat().st_size for blob in Path(layout).glob("blobs/*/*")) / 1e6
+def write_context(wish: Wish) -> None:
+    """Split by hand, so that what changes comes after the large layer."""
+    mounts = "RUN --mount=type=cache,target=/cache --mount=type=bind,src=in,target=/in"
+    uv = f"{mounts} /in/uv pip install -q --system --break-system-packages"
+    uv += f" --cache-dir /cache --link-mode copy --index-url {wish.files}/simple"
+    lines = [f"FROM {wish.host}/{wish.base}"]
+    lines.append(f"{uv} --compile-bytecode --no-deps -r /in/requirements.txt")
+    if wish.wheel:
+        # uv would compile all that is installed again.
+        site = "/usr/local/lib/python3.11/dist-packages"
+        lines.append(
+            f"{uv} {wish.wheel} && python3 -m compileall -q {site}/{wish.wheel}"
+        )
+    if wish.deb:
+        source = f"echo 'deb [trusted=yes] {wish.files}/debs ./' >/etc/apt/sources.list"
+        lines.append(f"RUN {source} && apt-get update && apt-get install -y {wish.deb}")
+    lines.append("COPY code /app/")
+    run("mkdir -p context/in; cp code context")
+    run('cp -pu requirements.txt "$(command -v uv)" context/in')
+    Path("context/Dockerfile").write_text("\n".join(lines))
 
 
-def pack(folder: str) -> None:
-    """One folder of `root`, as the only layer of the layout `peer`."""
-    layout, command = Layout("peer"), ["tar", "-C", "root", "-c", folder]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
-        assert tar.stdout
-        read = tar.stdout.read
-        layout.add(iter(lambda: read(1 << 20), b""), level=6)
-    layout.save()
+class Buildah(Builder):
+    name = "buildah"
+    forget = "rm -rf buildah buildah-run tmp"
+
+    def command(self, wish: Wish) -> str:
+        write_context(wish)
+        # It insists on netavark, though isolation by chroot never runs that.
+        run("mkdir -p helpers; ln -sf /bin/true helpers/netavark")
+        helpers = f"[engine]\nhelper_binaries_dir = ['{Path.cwd()}/helpers']"
+        Path("containers.conf").write_text(helpers)
+        program = "TMPDIR=$PWD/tmp CONTAINERS_CONF=$PWD/containers.conf"
+        # Its mounts then end with it.
+        program += " unshare --mount buildah --root $PWD/buildah"
+        program += " --runroot $PWD/buildah-run --storage-driver overlay"
+        tag, plain = f"{wish.host}/{wish.name}", "--tls-verify=false"
+        flags = f"--layers --isolation chroot {plain}"
+        flags += " --ulimit nofile=4096:4096 --ulimit nproc=4096:4096"
+        if wish.uses_cache:
+            flags += f" --cache-from {tag}-cache --cache-to {tag}-cache"
+        build = f"{program} build {flags} -t {tag} context"
+        return f"mkdir -p tmp; {build}; {program} push {plain} {tag}"
 
 
-def pipeline(index: str, push: str = "", flags: str = "") -> float:
-    """uv, which hard-links from its cache, then tar and pigz."""
-    run("rm -rf root")
-    started = time.monotonic()
-    site = "root/usr/local/lib/python3.11/dist-packages"
-    where = f"--python 3.11 --target {site} --cache-dir uv-cache --index-url {index}"
-    subprocess.run(f"{UV} {where} {flags}", shell=True, check=True)
-    pack("usr")
-    if push:
-        copy = f"skopeo copy -q --dest-tls-verify=false oci:peer docker://{push}"
-        subprocess.run(copy, shell=True, check=True)
-    return time.monotonic() - started
+class BuildKit(Builder):
+    name = "BuildKit"
+    forget = "docker system prune -af; docker builder prune -af"
 
+    def command(self, wish: Wish) -> str:
+        write_context(wish)
+        tag = f"{wish.host}/{wish.name}"
+        flags = "--network host --progress plain --build-arg BUILDKIT_INLINE_CACHE=1"
+        flags += f" --cache-from {tag}" if wish.uses_cache else ""
+        return f"docker build {flags} -t {tag} context; docker push {tag}"
 
-def write_context(base: str, index: str, flags: str = "") -> None:
-    run('mkdir -p context; cp requirements.txt "$(command -v uv)" context')
-    text = DOCKERFILE.format(base=base, index=index, flags=flags)
-    Path("context/Dockerfile").write_text(text)
-
-
-def buildkit(tag: str) -> float:
-    """To the engine's store, where nothing is compressed yet."""
-    return run(f"docker build --network host -t {tag} context").seconds
-
-
-BUILDAH = "buildah --root $PWD/buildah --runroot $PWD/buildah-run"
-BUILDAH += " --storage-driver overlay"
-
-
-def buildah(destination: str) -> float:
-    """Without --layers, so that it commits once, straight to the destination."""
-    flags = "--isolation chroot --tls-verify=false --disable-compression=false"
-    build = f"{BUILDAH} build {flags} -t {destination} context"
-    return run(f"mkdir -p tmp; TMPDIR=$PWD/tmp {build}").seconds
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """An engine of its own, as this removes all images."""
+        here = Path.cwd()
+        os.environ["DOCKER_HOST"] = socket = f"unix://{here}/docker.socket"
+        os.environ["DOCKER_BUILDKIT"] = "1"
+        Path("docker.json").write_text("{}")
+        engine = ["dockerd", "--host", socket, "--storage-driver=overlay2"]
+        engine += [f"--data-root={here}/docker", f"--exec-root={here}/docker-run"]
+        engine += [f"--pidfile={here}/pid", "--bridge=none", "--iptables=false"]
+        engine += [f"--containerd-namespace=bench-{os.getpid()}"]
+        with daemon([*engine, "--config-file=docker.json"], "docker info"):
+            yield

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import subprocess
 import time
 from pathlib import Path
 
-import peers
 import tomllib
-from harness import median, record, run
+from harness import median, record, run, size
+from synthetic import Layout
 
 CASE = "Conda packages in the store to a layout"
 MANIFEST = """\
@@ -23,7 +24,12 @@ def peer() -> float:
     run("rm -rf root peer")
     started = time.monotonic()
     run(f"{CREATE} --offline -f explicit.txt")
-    peers.pack("opt")
+    layout, command = Layout("peer"), ["tar", "-C", "root", "-c", "opt"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
+        assert tar.stdout
+        read = tar.stdout.read
+        layout.add(iter(lambda: read(1 << 20), b""), level=6)
+    layout.save()
     return time.monotonic() - started
 
 
@@ -31,14 +37,14 @@ def measure() -> None:
     Path("conda.toml").write_text(MANIFEST)
     run("mlimg build conda.toml --check --verify")
     record(CASE, "mlimg", median("mlimg build conda.lock -o oci:layout", FORGET))
-    record("Conda image, MB", "mlimg", peers.size("layout"))
+    record("Conda image, MB", "mlimg", size("layout"))
 
     pins = tomllib.loads(Path("conda.lock").read_text())["conda"]["package"]
     specs = " ".join("{name}={version}={build}".format(**pin) for pin in pins)
     run(f"rm -rf root; {CREATE} -c conda-forge {specs}")
     run("micromamba env export -p ./root/opt/conda --explicit >explicit.txt")
     record(CASE, "micromamba, tar and pigz", sorted(peer() for _ in range(3))[1])
-    record("Conda image, MB", "micromamba", peers.size("peer"))
+    record("Conda image, MB", "micromamba", size("peer"))
 
     # Link scripts need the prefix at its real path.
     create = "micromamba create -qy -p /opt/conda --offline -f explicit.txt"

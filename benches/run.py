@@ -1,7 +1,7 @@
 """Measures mlimg beside its peers, and writes results.json and chart.svg.
 
-Run it as root on an idle machine with 70 GB of free disk. It takes about 45
-minutes on two cores.
+Run it as root on an idle machine with 70 GB of free disk. It takes about 90
+minutes on two cores, most of that for the peers.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ import recording
 import scale
 import wheels
 from harness import RESULTS, run
+from peers import Buildah, BuildKit, Mlimg
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TOOLS = ["buildah", "curl", "docker", "dockerd", "docker-registry", "openssl"]
-TOOLS += ["micromamba", "pigz", "skopeo", "time", "uv"]
+TOOLS += ["micromamba", "pigz", "skopeo", "tc", "time", "uv", "dpkg-scanpackages"]
 BASE = """\
 base = { bootstrap = true, suite = "bookworm" }
 apt = { packages = ["python3", "python3-pip"] }
@@ -43,12 +44,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
-    parts = ["wheels", "docker", "buildah", "pigz", "conda", "models"]
-    parts += ["recording", "scale"]
+    parts = ["mlimg", "buildah", "BuildKit", *wheels.LINKS]
+    parts += ["conda", "models", "recording", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
+    parser.add_argument("--earlier", type=Path, help="a release, for the first verify")
     arguments = parser.parse_args()
+    earlier = arguments.earlier and arguments.earlier.resolve()
     pins, skipped = arguments.requirements.read_text(), arguments.skip or []
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         sys.exit(f"install {', '.join(missing)} first")
@@ -58,6 +61,8 @@ def main() -> None:
     shutil.copy(compiled("--bin", "mlimg"), tools)
     shutil.copy(compiled("--bench", "floor"), tools / "floor")
     os.chdir(arguments.work)
+    # mlimg finds uv there too, when its store is empty and the link leads nowhere else.
+    shutil.copy(shutil.which("uv") or "uv", tools)
     os.environ["PATH"] = f"{tools}:{os.environ['PATH']}"
     os.environ.update(MLIMG_CACHE_DIR="store", MLIMG_CONFIG="settings.toml")
     if skipped and Path("results.json").exists():
@@ -66,11 +71,13 @@ def main() -> None:
     Path("base.toml").write_text(BASE)
     run("[ -d base ] || mlimg build base.toml -o oci:base; rm -rf store")
 
-    if "wheels" not in skipped:
-        wheels.measure(pins, skipped)
-        cases = [wheels.LAYOUT, wheels.BYTECODE, wheels.COLD, wheels.PIN]
-        drawing = chart.draw({case: RESULTS[case] for case in cases})
-        Path("chart.svg").write_text(drawing)
+    builders = [it for it in (Mlimg(), Buildah(), BuildKit()) if it.name not in skipped]
+    if builders:
+        links = [name for name in wheels.LINKS if name not in skipped]
+        wheels.measure(pins, builders, links, earlier)
+        rows = [wheels.COLD, wheels.PATCH, wheels.CODE, wheels.WHEEL]
+        cases = {row: RESULTS[f"{row}, {links[0]}"] for row in rows}
+        Path("chart.svg").write_text(chart.draw(cases))
     if "conda" not in skipped:
         prefix.measure()
     if "models" not in skipped:

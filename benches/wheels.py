@@ -1,131 +1,163 @@
-"""Real wheels to an image: mlimg, its peers and the floor."""
+"""Real wheels to a registry, and what each kind of change then costs."""
 
 from __future__ import annotations
 
 import json
-import os
-import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import peers
-from harness import Timing, daemon, index, median, record, registry, run
-from peers import size
+from harness import SENT, Timing, index, median, record, registry, run, serve, typical
+from link import link
+from peers import Builder, Wish
+from synthetic import Layout, tar
 
-LAYOUT = "Wheels in the store to a layout"
-BYTECODE = "The same with bytecode"
-COLD = "Empty store, index to registry"
-PIN = "One small pin changed, pushed"
-PIPELINE = "uv, tar and pigz"
-FORGET = "rm -rf layout store/memo/{wheels,image,bytecode}-*"
-# The pin that changes. Nothing requires more than this version.
-OLDER = "idna==3.10"
-
-
-def manifest(name: str, base: str, bytecode: bool) -> None:
-    pip = f'requirements = ["requirements.txt"]\nbytecode = {json.dumps(bytecode)}'
-    Path(f"{name}.toml").write_text(f'[base]\nimage = "{base}"\n[pip]\n{pip}\n')
-    run(f"rm -f {name}.lock; mlimg lock {name}.toml")
+LINKS = {"loopback": None, "100 MB/s": 100}
+COLD = "Empty store to a registry"
+WHEEL = "One small package added"
+DEB = "One more apt package"
+CODE = "A code edit on an empty runner"
+PATCH = "A patched base"
+SECOND = "A second image on another base"
+# One for each run. None of them requires anything.
+SMALL = ["iniconfig", "pluggy", "tomli"]
+CONTROL = "Package: {}\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\n"
 
 
-def cold() -> Timing:
-    with registry() as host:
-        run("rm -rf empty")
-        timing = run(f"MLIMG_CACHE_DIR=empty mlimg build app.lock --push {host}/app")
-    run("rm -rf empty")
-    return timing
-
-
-def use(name: str, image: str) -> None:
-    """What the image costs its user."""
-    run("docker system prune -af")
-    record("docker pull", name, run(f"docker pull {image}").seconds)
-    start = f"docker run --rm --network none -u 1000 {image} python3 -c 'import torch'"
-    record("First import torch", name, run(start).seconds)
-    run("docker system prune -af")
-
-
-def own(host: str, pins: str, changed: str) -> None:
-    record(LAYOUT, "floor", median("floor wheels").seconds)
-    record(BYTECODE, "mlimg", median("mlimg build full.lock -o oci:layout", FORGET))
-    record("Image, MB", "mlimg, with bytecode", size("layout"))
-    record(LAYOUT, "mlimg", median("mlimg build app.lock -o oci:layout", FORGET))
-    record("Image, MB", "mlimg", size("layout"))
-    record("Nothing changed", "mlimg", median("mlimg build app.lock -o oci:layout"))
-    record("Locking again", "mlimg", median("mlimg lock app.toml --upgrade"))
-    record(COLD, "mlimg", sorted(cold() for _ in range(3))[1])
-    push = f"mlimg build app.toml --push {host}/app --json -q >pushed.json"
-    run(push)
-    Path("requirements.txt").write_text(changed)
-    record(PIN, "mlimg", run(push))
-    pushed = json.loads(Path("pushed.json").read_text())
-    record("Uploaded after that, %", "mlimg", 100 * pushed["uploaded"] / pushed["size"])
-    Path("requirements.txt").write_text(pins)
-
-
-def with_buildah(host: str, url: str, pins: str, changed: str) -> None:
-    peers.write_context(f"{host}/base", url)
-    with registry() as empty:
-        record(COLD, "buildah", peers.buildah(f"docker://{empty}/app"))
-    record(LAYOUT, "buildah", peers.buildah("oci:peer"))
-    record("Image, MB", "buildah", size("peer"))
-    run("rm -rf peer")
-    peers.write_context(f"{host}/base", url, "--compile-bytecode")
-    record(BYTECODE, "buildah", peers.buildah("oci:peer"))
-    Path("requirements.txt").write_text(changed)
-    peers.write_context(f"{host}/base", url)
-    record(PIN, "buildah", peers.buildah(f"docker://{host}/app:buildah"))
-    Path("requirements.txt").write_text(pins)
-    run(f"{peers.BUILDAH} rmi -af; rm -rf tmp peer")
-
-
-def with_pigz(url: str) -> None:
-    with registry() as empty:
-        record(COLD, PIPELINE, peers.pipeline(url, f"{empty}/app"))
-    record(BYTECODE, PIPELINE, peers.pipeline(url, flags="--compile-bytecode"))
-    record(LAYOUT, PIPELINE, peers.pipeline(url))
-    record("Image, MB", PIPELINE, size("peer"))
-    run("rm -rf root peer uv-cache")
-
-
-def with_docker(host: str, url: str) -> None:
-    """On an engine of its own, as this removes all images."""
-    here = Path.cwd()
-    os.environ["DOCKER_HOST"] = socket = f"unix://{here}/docker.socket"
-    os.environ["DOCKER_BUILDKIT"] = "1"
-    Path("docker.json").write_text("{}")
-    engine = ["dockerd", "--host", socket, "--storage-driver=overlay2"]
-    engine += [f"--data-root={here}/docker", f"--exec-root={here}/docker-run"]
-    engine += [f"--pidfile={here}/pid", "--bridge=none", "--iptables=false"]
-    with daemon([*engine, "--config-file=docker.json"], "docker info"):
-        use("mlimg", f"{host}/app")
-        run(f"mlimg build full.lock --push {host}/app:full")
-        use("mlimg, with bytecode", f"{host}/app:full")
-        # The first build fills the cache mount.
-        peers.write_context(f"{host}/base", url)
-        peers.buildkit("first")
-        run("echo >>context/requirements.txt")
-        tag = f"{host}/buildkit"
-        seconds = peers.buildkit(tag) + run(f"docker push {tag}").seconds
-        record(LAYOUT, "BuildKit", seconds)
-        use("BuildKit", tag)
-
-
-def measure(pins: str, skipped: list[str]) -> None:
-    changed = re.sub(r"(?m)^idna==.*", OLDER, pins)
+def prepare(pins: str) -> None:
     Path("requirements.txt").write_text(pins)
     download = "python3 -m pip download --no-deps --python-version=3.11 -d wheels"
-    run(f"{download} -r requirements.txt; {download} {OLDER}")
-    url = index(Path("wheels"))
-    Path("settings.toml").write_text(f'index = "{url}"')
-    with registry() as host:
-        run(f"mlimg push oci:base {host}/base")
-        manifest("app", f"{host}/base", bytecode=False)
-        manifest("full", f"{host}/base", bytecode=True)
-        own(host, pins, changed)
-        if "docker" not in skipped:
-            with_docker(host, url)
-        run("rm -rf layout store")
-        if "buildah" not in skipped:
-            with_buildah(host, url, pins, changed)
-        if "pigz" not in skipped:
-            with_pigz(url)
+    run(f"{download} -r requirements.txt {' '.join(SMALL)}")
+    index(Path("wheels"))
+    for name in SMALL:
+        run(f"rm -rf deb; mkdir -p debs deb/DEBIAN deb/opt; seq 9999 >deb/opt/{name}")
+        Path("deb/DEBIAN/control").write_text(CONTROL.format(name))
+        run(f"dpkg-deb -b deb debs/{name}.deb")
+    run("cd debs; dpkg-scanpackages . >Packages")
+    for number in range(6):
+        layout = Layout(f"base{number}")
+        layout.add(tar([(f"etc/patch{number}", 1 << 20)], noisy=1))
+        layout.save()
+
+
+def push_base(host: str, name: str) -> None:
+    run(f"skopeo copy -q --dest-tls-verify=false oci:{name} docker://{host}/{name}")
+
+
+def cold(tool: Builder, host: str, files: str) -> Timing:
+    push_base(host, "base")
+    run(f"{tool.forget}; echo first >code; rm -f app.lock second.lock")
+    command = tool.command(Wish(host, files))
+    if tool.name == "mlimg":
+        # The peers have their pins too.
+        run(f"mlimg lock app.toml; {tool.forget}")
+    return run(command)
+
+
+def changes(tool: Builder, where: str, wish: Wish) -> None:
+    def row(case: str, change: Callable[[int], Wish], before: str = ":") -> None:
+        def once(number: int) -> Timing:
+            command = tool.command(change(number))
+            run(before)
+            SENT.clear()
+            return run(command)
+
+        note(f"{case}, {where}", tool, typical(once))
+        record(f"{case}, MB from the index", tool.name, sum(SENT) / 1e6)
+        if tool.name == "mlimg":
+            sent = json.loads(Path("pushed.json").read_text())["uploaded"]
+            record(f"{case}, MB uploaded", tool.name, sent / 1e6)
+        elif case in (WHEEL, DEB, CODE) and not any(
+            word in Path("log").read_text().lower()
+            for word in ("using cache", "cached")
+        ):
+            sys.exit(f"the cache of {tool.name} did not hit: {case}")
+
+    def edited(number: int) -> Wish:
+        Path("code").write_text(str(number))
+        return replace(wish, uses_cache=True)
+
+    def on_base(number: int, name: str = "app") -> Wish:
+        push_base(wish.host, f"base{number}")
+        return replace(wish, base=f"base{number}", name=name)
+
+    row(WHEEL, lambda number: replace(wish, wheel=SMALL[number]))
+    row(DEB, lambda number: replace(wish, deb=SMALL[number]))
+    row(PATCH, on_base)
+    if tool.name == "mlimg":
+        # For the peers this is the row above.
+        row(SECOND, lambda number: on_base(number + 3, "second"))
+    run(tool.command(edited(9)))
+    row(CODE, edited, tool.forget)
+    if tool.name == "mlimg":
+        record(f"{CODE}, MB stored", tool.name, kibibytes("store") * 1024 / 1e6)
+
+
+def note(case: str, tool: Builder, timing: Timing) -> None:
+    record(case, tool.name, timing if tool.name == "mlimg" else timing.seconds)
+
+
+def first_lock(where: str, files: str) -> None:
+    """The base has been read, as uv's Python has been installed."""
+    pip = 'pip.requirements = ["requirements.txt"]'
+    Path("first.toml").write_text(f'base.image = "oci:base"\n{pip}')
+    Path("small.toml").write_text(f'base.image = "oci:base"\npip.packages = {SMALL}')
+    fresh = "rm -rf store first.lock small.lock; mlimg lock small.toml"
+    SENT.clear()
+    record(f"First lock, {where}", "mlimg", median("mlimg lock first.toml", fresh))
+    record("First lock, MB from the index", "mlimg", sum(SENT) / 3e6)
+    uv = "uv pip compile -q --no-cache --python-version 3.11 requirements.txt"
+    timing = median(f"{uv} --index-url {files}/simple")
+    record(f"First lock, {where}", "uv", timing.seconds)
+
+
+def kibibytes(path: str) -> int:
+    run(f"du -skc {path} | tail -1")
+    return int(Path("log").read_text().split()[0])
+
+
+def first_verify(name: str, program: str) -> None:
+    build = (
+        f"rm -rf store first.lock; {program} build first.toml; cp -a store/memo memo"
+    )
+    run(f"rm -rf memo; {build}")
+    fresh = "rm -rf store/memo store/unpacked; cp -a memo store/memo"
+    record("First verify", name, median(f"{program} verify", fresh).seconds)
+    ratio = kibibytes("store") / kibibytes("store/unpacked")
+    record("The store, over the unpacked image", name, ratio)
+
+
+def with_tool(tool: Builder, where: str, files: str) -> None:
+    timings: list[Timing] = []
+    while True:
+        with registry() as host:
+            timings.append(cold(tool, host, files))
+            if len(timings) == 3 or timings[0].seconds >= 60:
+                note(f"{COLD}, {where}", tool, sorted(timings)[len(timings) // 2])
+                changes(tool, where, Wish(host, files))
+                run(tool.forget)
+                return
+
+
+def measure(
+    pins: str, tools: Sequence[Builder], links: list[str], old: Path | None
+) -> None:
+    prepare(pins)
+    for where in links:
+        with link(LINKS[where]):
+            files = serve()
+            Path("settings.toml").write_text(f'index = "{files}/simple"')
+            for tool in tools:
+                with tool.running():
+                    with_tool(tool, where, files)
+                if tool.name == "mlimg":
+                    first_lock(where, files)
+                if tool.name == "mlimg" and where == "loopback":
+                    record(
+                        "Inflating and hashing", "floor", median("floor wheels").seconds
+                    )
+                    first_verify("mlimg", "mlimg")
+                    if old:
+                        first_verify("earlier mlimg", str(old))
+    Path("settings.toml").write_text("")
