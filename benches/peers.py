@@ -51,12 +51,12 @@ pip = {{ requirements = ["requirements.txt"], packages = {wheels} }}
 copy = [{{ from = "code", to = "/app/", late = true, pin = false }}]
 """
         if wish.deb:
-            repository = (
-                f'{{ url = "{wish.files}/debs", suite = "./", trusted = true }}'
-            )
-            text += (
-                f'apt = {{ packages = ["{wish.deb}"], repository = [{repository}] }}'
-            )
+            text += f"""\
+[apt]
+packages = ["{wish.deb}"]
+base-sources = false
+repository = [{{ url = "{wish.files}/debs", suite = "./", trusted = true }}]
+"""
         Path(f"{wish.name}.toml").write_text(text)
         cache = f"--cache {wish.host}/cache" if wish.uses_cache else ""
         push = f"--push {wish.host}/{wish.name} --json >pushed.json"

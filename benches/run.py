@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
     parts = ["mlimg", "buildah", "BuildKit", *wheels.LINKS]
-    parts += ["conda", "models", "recording", "scale"]
+    parts += ["growth", "conda", "models", "recording", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
@@ -71,13 +71,16 @@ def main() -> None:
     Path("base.toml").write_text(BASE)
     run("[ -d base ] || mlimg build base.toml -o oci:base; rm -rf store")
 
+    wheels.prepare(pins)
     builders = [it for it in (Mlimg(), Buildah(), BuildKit()) if it.name not in skipped]
     if builders:
         links = [name for name in wheels.LINKS if name not in skipped]
-        wheels.measure(pins, builders, links, earlier)
+        wheels.measure(builders, links, earlier)
         rows = [wheels.COLD, wheels.PATCH, wheels.CODE, wheels.WHEEL]
         cases = {row: RESULTS[f"{row}, {links[0]}"] for row in rows}
         Path("chart.svg").write_text(chart.draw(cases))
+    if "growth" not in skipped:
+        wheels.growth()
     if "conda" not in skipped:
         prefix.measure()
     if "models" not in skipped:

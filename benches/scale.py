@@ -44,7 +44,6 @@ def growth() -> None:
     fresh = "rm -rf store scale.lock; mlimg run oci:base -- true; sync"
     inputs: dict[str, Callable[[int], None]] = {
         "files in a wheel": lambda times: with_wheels(1, 10_000 * times, 5000),
-        "packages": lambda times: with_wheels(50 * times, 100, 5000),
         "base layers": lambda times: with_layers(6 * times, (1000, 5000)),
     }
     for name, make in inputs.items():

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from harness import SENT, Timing, index, median, record, registry, run, serve, typical
 from link import link
-from peers import Builder, Wish
-from synthetic import Layout, tar
+from peers import Builder, Mlimg, Wish
+from synthetic import Layout, tar, wheel
 
 LINKS = {"loopback": None, "100 MB/s": 100}
 COLD = "Empty store to a registry"
@@ -26,10 +28,10 @@ CONTROL = "Package: {}\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescriptio
 
 
 def prepare(pins: str) -> None:
+    """The wheels, and what each change adds."""
     Path("requirements.txt").write_text(pins)
     download = "python3 -m pip download --no-deps --python-version=3.11 -d wheels"
     run(f"{download} -r requirements.txt {' '.join(SMALL)}")
-    index(Path("wheels"))
     for name in SMALL:
         run(f"rm -rf deb; mkdir -p debs deb/DEBIAN deb/opt; seq 9999 >deb/opt/{name}")
         Path("deb/DEBIAN/control").write_text(CONTROL.format(name))
@@ -64,10 +66,10 @@ def changes(tool: Builder, where: str, wish: Wish) -> None:
             return run(command)
 
         note(f"{case}, {where}", tool, typical(once))
-        record(f"{case}, MB from the index", tool.name, sum(SENT) / 1e6)
+        record(f"{case}, {where}, MB from the index", tool.name, sum(SENT) / 1e6)
         if tool.name == "mlimg":
             sent = json.loads(Path("pushed.json").read_text())["uploaded"]
-            record(f"{case}, MB uploaded", tool.name, sent / 1e6)
+            record(f"{case}, {where}, MB uploaded", tool.name, sent / 1e6)
         elif case in (WHEEL, DEB, CODE) and not any(
             word in Path("log").read_text().lower()
             for word in ("using cache", "cached")
@@ -91,7 +93,8 @@ def changes(tool: Builder, where: str, wish: Wish) -> None:
     run(tool.command(edited(9)))
     row(CODE, edited, tool.forget)
     if tool.name == "mlimg":
-        record(f"{CODE}, MB stored", tool.name, kibibytes("store") * 1024 / 1e6)
+        stored = kibibytes("store") * 1024 / 1e6
+        record(f"{CODE}, {where}, MB stored", tool.name, stored)
 
 
 def note(case: str, tool: Builder, timing: Timing) -> None:
@@ -106,7 +109,7 @@ def first_lock(where: str, files: str) -> None:
     fresh = "rm -rf store first.lock small.lock; mlimg lock small.toml"
     SENT.clear()
     record(f"First lock, {where}", "mlimg", median("mlimg lock first.toml", fresh))
-    record("First lock, MB from the index", "mlimg", sum(SENT) / 3e6)
+    record(f"First lock, {where}, MB from the index", "mlimg", sum(SENT) / 3e6)
     uv = "uv pip compile -q --no-cache --python-version 3.11 requirements.txt"
     timing = median(f"{uv} --index-url {files}/simple")
     record(f"First lock, {where}", "uv", timing.seconds)
@@ -117,15 +120,15 @@ def kibibytes(path: str) -> int:
     return int(Path("log").read_text().split()[0])
 
 
-def first_verify(name: str, program: str) -> None:
+def first_verify(where: str, name: str, program: str) -> None:
     build = (
         f"rm -rf store first.lock; {program} build first.toml; cp -a store/memo memo"
     )
     run(f"rm -rf memo; {build}")
     fresh = "rm -rf store/memo store/unpacked; cp -a memo store/memo"
-    record("First verify", name, median(f"{program} verify", fresh).seconds)
+    record(f"First verify, {where}", name, median(f"{program} verify", fresh))
     ratio = kibibytes("store") / kibibytes("store/unpacked")
-    record("The store, over the unpacked image", name, ratio)
+    record(f"The store over the unpacked image, {where}", name, ratio)
 
 
 def with_tool(tool: Builder, where: str, files: str) -> None:
@@ -140,14 +143,19 @@ def with_tool(tool: Builder, where: str, files: str) -> None:
                 return
 
 
-def measure(
-    pins: str, tools: Sequence[Builder], links: list[str], old: Path | None
-) -> None:
-    prepare(pins)
+@contextmanager
+def default_index(megabytes: int | None) -> Iterator[str]:
+    with link(megabytes):
+        files = serve()
+        Path("settings.toml").write_text(f'index = "{files}/simple"')
+        yield files
+        Path("settings.toml").write_text("")
+
+
+def measure(tools: Sequence[Builder], links: list[str], old: Path | None) -> None:
+    index(Path("wheels"))
     for where in links:
-        with link(LINKS[where]):
-            files = serve()
-            Path("settings.toml").write_text(f'index = "{files}/simple"')
+        with default_index(LINKS[where]) as files:
             for tool in tools:
                 with tool.running():
                     with_tool(tool, where, files)
@@ -157,7 +165,23 @@ def measure(
                     record(
                         "Inflating and hashing", "floor", median("floor wheels").seconds
                     )
-                    first_verify("mlimg", "mlimg")
+                    first_verify(where, "mlimg", "mlimg")
                     if old:
-                        first_verify("earlier mlimg", str(old))
-    Path("settings.toml").write_text("")
+                        first_verify(where, "earlier mlimg", str(old))
+
+
+def growth() -> None:
+    """Every row again, for synthetic packages and for ten times as many."""
+    for count in (50, 500):
+        run("rm -rf made")
+        names = [f"p{number}" for number in range(count)]
+        for name in names:
+            wheel(Path("made"), name, ((str(number), 5000) for number in range(100)))
+        for name in SMALL:
+            shutil.copy(next(Path("wheels").glob(f"{name}-*")), "made")
+        index(Path("made"))
+        Path("requirements.txt").write_text("\n".join(names))
+        with default_index(None) as files:
+            with_tool(Mlimg(), f"{count} packages", files)
+            first_lock(f"{count} packages", files)
+            first_verify(f"{count} packages", "mlimg", "mlimg")
