@@ -16,6 +16,8 @@ use crate::store::{Digest, PARALLEL_TRANSFERS, Run};
 use crate::util::{parallel, progress::Task};
 
 const MEMO: &str = "wheels";
+/// Small wheels have most of the code to compile, which keeps the cores busy while the large ones arrive.
+const FETCHED_FIRST_BELOW: u64 = 64 << 20;
 
 pub struct Installer<'a> {
     pub fetcher: &'a Fetcher<'a>,
@@ -51,9 +53,9 @@ impl Installer<'_> {
             Ok((key, store.look_up(MEMO, &key, is_usable)?.inspect(&done)))
         })?;
         let mut missing = Vec::from_iter((0..groups.len()).filter(|position| known[*position].1.is_none()));
+        let size = |position: &usize| groups[*position].wheels.iter().map(|(_, it)| it.wheel.size).sum::<u64>();
         // The largest first, so that no worker is left with one at the end.
-        missing
-            .sort_by_key(|position| Reverse(groups[*position].wheels.iter().map(|(_, it)| it.wheel.size).sum::<u64>()));
+        missing.sort_by_key(|position| Reverse(size(position)));
         let fetch = |position: &usize| {
             let absent = groups[*position].wheels.iter().filter(|(_, layout)| !store.has(&layout.wheel));
             self.fetcher.all(absent.map(|(pin, _)| *pin))
@@ -61,6 +63,7 @@ impl Installer<'_> {
         // Few downloads at once, so that on a slow link the first ones end early.
         let made = parallel::in_stages(
             &missing,
+            missing.partition_point(|position| size(position) >= FETCHED_FIRST_BELOW),
             (machine.workers.clamp(3, PARALLEL_TRANSFERS), fetch),
             (machine.workers, |position: &usize| {
                 let group = &groups[*position];

@@ -47,9 +47,10 @@ pub fn beside<R>(check: impl FnOnce() -> Result<()> + Send, work: impl FnOnce() 
 }
 
 /// Like `map` with `second`, which gets an item once `first` has had it. Each comes with its number of workers.
-/// Of the items that wait, the earliest goes first.
+/// `first` begins at the position `start` and wraps around. Of the items that wait for `second`, the earliest goes first.
 pub fn in_stages<T: Sync, R: Send>(
     items: &[T],
+    start: usize,
     first: (usize, impl Fn(&T) -> Result<()> + Sync + Send),
     second: (usize, impl Fn(&T) -> Result<R> + Sync),
 ) -> Result<Vec<R>> {
@@ -65,7 +66,9 @@ pub fn in_stages<T: Sync, R: Send>(
             }
             Ok(())
         };
-        map(workers, positions, one).map(drop).inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
+        map(workers, &[&positions[start..], &positions[..start]].concat(), one)
+            .map(drop)
+            .inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
     };
     let finish_one = |_: &usize| {
         let arrival = held(&arrivals).recv().ok().filter(|()| !has_failed.load(Ordering::Relaxed));
@@ -83,6 +86,7 @@ fn stages_keep_the_order_and_report_a_failure_of_either() {
         let unless = |bad: u32, item: &u32| if *item == bad { Err(anyhow::anyhow!("{bad}")) } else { Ok(item * 2) };
         in_stages(
             &Vec::from_iter(0..50),
+            20,
             (3, |item: &u32| unless(first, item).map(drop)),
             (2, |item: &u32| unless(second, item)),
         )
