@@ -4,12 +4,14 @@ mod changes;
 mod embedded;
 #[cfg(test)]
 mod freshness_tests;
+mod frozen;
 mod logins;
 mod own_code;
 pub mod place;
 #[cfg(test)]
 mod tests;
 mod v1;
+mod v2;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -28,6 +30,7 @@ use crate::util::{Problem, files, is_default, text};
 use crate::{apt, conda, model, python};
 pub use changes::changes;
 pub use embedded::{EMBEDDED, Embedded};
+use frozen::Released;
 pub use own_code::OwnCode;
 
 /// Docker stops near 125 layers.
@@ -176,7 +179,8 @@ impl Lock {
 
     /// Whether its version has a key for all that it holds.
     pub fn fits_its_version(&self) -> Result<bool> {
-        Ok(self.version != 1 || v1::holds(&toml::Value::try_from(self)?))
+        let value = toml::Value::try_from(self)?;
+        Ok(Released::numbered(self.version).is_none_or(|version| version.holds(&value)))
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -191,7 +195,10 @@ impl Lock {
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        if self.version == 1 { v1::write(&toml::Value::try_from(self)?) } else { Ok(toml::to_string_pretty(self)?) }
+        match Released::numbered(self.version) {
+            Some(version) => version.write(&toml::Value::try_from(self)?),
+            None => Ok(toml::to_string_pretty(self)?),
+        }
     }
 
     /// Without local paths, and without what only serves locking again or finding files.

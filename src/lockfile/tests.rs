@@ -13,9 +13,15 @@ fn version_1_is_written_as_it_always_was() {
 }
 
 #[test]
-fn version_2_keeps_all_that_version_1_has() {
+fn version_2_is_written_as_it_always_was() {
+    let every_key = include_str!("../../tests/fixtures/release-2/every-key.lock");
+    assert_eq!(parse(every_key).to_toml().unwrap(), every_key);
+}
+
+#[test]
+fn the_newest_version_keeps_all_that_version_1_has() {
     let mut lock = parse(EVERY_KEY);
-    (lock.version, lock.format) = (2, Format::NEWEST);
+    (lock.version, lock.format) = (Format::NEWEST.number, Format::NEWEST);
     assert_eq!(parse(&lock.to_toml().unwrap()), lock);
 }
 

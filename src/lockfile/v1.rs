@@ -1,11 +1,7 @@
-//! Version 1's writer, frozen: an image of format 1 holds its lock in exactly these keys, in this order.
-
-use anyhow::Result;
-use serde::{Serialize, Serializer};
-use toml::Value;
+//! Version 1, frozen: an image of format 1 holds its lock in exactly these keys, in this order.
 
 /// The keys of a table, by its path. Any other table has the user's own keys, sorted, which a path has as `*`.
-fn keys(table: &str) -> Option<&'static str> {
+pub fn keys(table: &str) -> Option<&'static str> {
     Some(match table {
         "" => "version format manifest image base apt source copy pip build step user run verify",
         ".manifest" => "path fingerprint",
@@ -33,31 +29,4 @@ fn keys(table: &str) -> Option<&'static str> {
         ".verify.gpu" => "quantization engine tensor-parallel driver architectures imports commands",
         _ => return None,
     })
-}
-
-/// A value with the path of its table.
-struct Frozen<'a>(&'a Value, String);
-
-impl Serialize for Frozen<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self(value, path) = self;
-        match (value, keys(path)) {
-            (Value::Array(items), _) => serializer.collect_seq(items.iter().map(|item| Self(item, path.clone()))),
-            (Value::Table(table), Some(keys)) => serializer.collect_map(
-                keys.split(' ').filter_map(|key| Some((key, Self(table.get(key)?, format!("{path}.{key}"))))),
-            ),
-            (Value::Table(table), None) => {
-                serializer.collect_map(table.iter().map(|(key, item)| (key, Self(item, format!("{path}.*")))))
-            }
-            _ => value.serialize(serializer),
-        }
-    }
-}
-
-pub fn write(lock: &Value) -> Result<String> {
-    Ok(toml::to_string_pretty(&Frozen(lock, String::new()))?)
-}
-
-pub fn holds(lock: &Value) -> bool {
-    Value::try_from(Frozen(lock, String::new())).is_ok_and(|written| written == *lock)
 }

@@ -1,7 +1,9 @@
-//! What released formats must give for ever. Format 1's digests and fixtures come from release 0d2bb47.
-//! If one of these fails, old locks would get new digests.
+//! What released formats must give for ever. Format 1's digests and fixtures come from release 0d2bb47, and
+//! format 2's from 7e49fbb. If one of these fails, old locks would get new digests.
 
-use crate::support::images::{Files, Layout};
+use crate::need;
+use crate::support::images::{Files, Layout, busybox};
+use crate::support::servers::{Response, Server};
 use crate::support::wheels::{Wheel, noise, sdist};
 use crate::support::{Project, sha256};
 
@@ -87,7 +89,7 @@ fn wheels_a_user_and_the_config() {
 #[test]
 fn copies_and_sources() {
     let project = Project::with_empty_store();
-    let base = fixed_base(&project);
+    fixed_base(&project);
     project.shell("mkdir -p code/build code/bin code/deep; echo old >code/file; cd code; touch build/junk bin/build deep/a.pyc '!a' '#a' '{a,b}' a; chmod +x a; ln -s a link").ok();
     project.write("fix.patch", "--- a/file\n+++ b/file\n@@ -1 +1 @@\n-old\n+new\n");
     let rest = r##"source.code = { path = "code", exclude = ["*.pyc", "#a"], patches = ["fix.patch"] }
@@ -99,9 +101,8 @@ fn copies_and_sources() {
         ]
         user.name = "me"
         image = { env = { PATH = "/opt:${PATH}" }, entrypoint = ["a"] }"##;
-    project.write("app.toml", format!("base.image = 'oci:{}'\n{rest}", base.folder.display()));
-    // What a pattern leaves out is hashed when locking, so that too is done in format 1.
-    project.write("app.lock", format!("version = 1\nformat = 1\nimage = {{ name = 'app', platform = 'linux/amd64' }}\nbase = {{ layers = 0, digest = '{}' }}", "0".repeat(64)));
+    project.write("app.toml", format!("base.image = 'oci:base'\n{rest}"));
+    project.write("app.lock", include_str!("../fixtures/release-1/copies.lock"));
     assert_eq!(
         project.mlimg("build app.toml").ok(),
         "sha256:27dd3ce1fe9b0ce0e3b5fb225ebd83c03c90c22cc44efe132e332888aef3146e"
@@ -181,4 +182,34 @@ fn a_bundle_and_a_store_of_the_first_release_still_open() {
     assert_eq!(project.mlimg("build app.lock --offline").ok(), DIGEST);
     project.mlimg("cache prune --all").ok();
     assert_eq!(project.shell("find store/blobs store/memo -type f").ok(), "");
+}
+
+#[test]
+fn a_dockerfile_conda_and_a_model_of_format_2() {
+    for (name, digest) in [
+        ("dockerfile", "sha256:554c77f6d004ee4412cdd35fa688b67fb57fe0d5b6352c9067625bdfc9baea4d"),
+        ("conda", "sha256:52a2b9e890d69d5c4df7bce7fba958b8a29a68255ae0a50707a14b0dd849789f"),
+        ("model", "sha256:9946da64a87778097ae28c6d67b8d921ba74f5d8c221cfbf7f05882e7a375d81"),
+    ] {
+        let build = format!("build --bundle '{FIXTURES}/release-2/{name}.bundle.gz'");
+        assert_eq!(Project::with_empty_store().mlimg(&build).ok(), digest, "{name}");
+    }
+}
+
+/// The base has this machine's busybox, so only the layers of the steps are compared.
+#[test]
+fn the_steps_of_a_dockerfile_of_format_2() {
+    need!("busybox");
+    let project = Project::with_empty_store();
+    let mut base = busybox(&project);
+    base.config["config"] = serde_json::json!({"Env": ["PATH=/bin"]});
+    let base = sha256(Layout::read(&base.save()).manifest.to_string().as_bytes());
+    let web = Server::start(|_| Response::new(200, "fetched\n"));
+    project.write("settings.toml", format!("mirrors.'http://web.test' = '{}'", web.url));
+    project.write("Dockerfile", include_str!("../fixtures/release-2/steps.Dockerfile"));
+    project.write("Dockerfile.lock", include_str!("../fixtures/release-2/steps.lock").replace("BASE", &base));
+    project.mlimg("build Dockerfile.lock -o oci:out").ok();
+    let built = Layout::read(&project.path("out"));
+    let layers = built.layers()[1..built.layers().len() - 1].iter().map(|layer| layer["digest"].as_str().unwrap());
+    assert_eq!(Vec::from_iter(layers), Vec::from_iter(include_str!("../fixtures/release-2/steps.layers").lines()));
 }
