@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// 2000-01-01, the time of every file that mlimg writes. Zip cannot hold times before 1980.
+/// 2000-01-01, the time of the files that mlimg writes outside steps. Zip cannot hold times before 1980.
 pub const EPOCH: u64 = 946_684_800;
 
 /// The variables of every command that runs in a build, beside `PATH` and `SOURCE_DATE_EPOCH`.
@@ -17,7 +17,8 @@ pub const BUILD_VARIABLES: [(&str, &str); 7] = [
     ("PERL_HASH_SEED", "0"),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+/// A field that is newer than format 2 is skipped in [`Format::key`], so that stored results are still found.
+#[derive(derive_more::Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(into = "u32")]
 pub struct Format {
     pub number: u32,
@@ -48,6 +49,27 @@ pub struct Format {
     pub step_script: &'static str,
     pub backend_script: &'static str,
     pub bytecode_script: &'static str,
+    /// Whether a step's files are newer than all below them. Otherwise every file has the time [`EPOCH`].
+    #[debug(skip)]
+    pub orders_times: bool,
+    /// Whether a package cache is told by its own files, and not by the name of its folder.
+    #[debug(skip)]
+    pub knows_caches: bool,
+    /// Whether a step's `copy` has pipes, gives new folders its mode, and makes nothing if nothing matches.
+    #[debug(skip)]
+    pub copies_like_buildkit: bool,
+    /// Whether a recorded step needs no proxy variable, and gets the real values of its secrets.
+    #[debug(skip)]
+    pub records_unnoticed: bool,
+    /// Whether the image's lock leaves out build arguments, and the stages that are only copied from.
+    #[debug(skip)]
+    pub describes_image_alone: bool,
+    /// Whether the user's own project follows Docker's ignore files, and is built with its git history.
+    #[debug(skip)]
+    pub follows_project_files: bool,
+    /// Whether a model in the Hub's cache has the list of its files, as newer clients need.
+    #[debug(skip)]
+    pub lists_model_files: bool,
 }
 
 impl Format {
@@ -69,9 +91,16 @@ impl Format {
         step_script: include_str!("assemble/script.sh"),
         backend_script: include_str!("python/backend.py"),
         bytecode_script: include_str!("python/compile.py"),
+        orders_times: false,
+        knows_caches: false,
+        copies_like_buildkit: false,
+        records_unnoticed: false,
+        describes_image_alone: false,
+        follows_project_files: false,
+        lists_model_files: false,
     };
 
-    pub const NEWEST: Self = Self {
+    pub const SECOND: Self = Self {
         number: 2,
         not_captured: &[NEVER_CAPTURED, PACKAGE_CACHES, MADE_PER_MACHINE],
         not_captured_of_dockerfiles: TRACES,
@@ -85,8 +114,21 @@ impl Format {
         ..Self::FIRST
     };
 
+    pub const NEWEST: Self = Self {
+        number: 3,
+        not_captured: &[NEVER_CAPTURED, OTHER_CACHES, MADE_PER_MACHINE],
+        orders_times: true,
+        knows_caches: true,
+        copies_like_buildkit: true,
+        records_unnoticed: true,
+        describes_image_alone: true,
+        follows_project_files: true,
+        lists_model_files: true,
+        ..Self::SECOND
+    };
+
     pub fn numbered(number: u32) -> Option<Self> {
-        [Self::FIRST, Self::NEWEST].into_iter().find(|format| format.number == number)
+        [Self::FIRST, Self::SECOND, Self::NEWEST].into_iter().find(|format| format.number == number)
     }
 
     /// For cache keys: all of it, so that an edited script finds no earlier result.
@@ -169,6 +211,19 @@ const PACKAGE_CACHES: &[&str] = &[
     "root/.npm/_logs/*",
 ];
 
+/// Those of [`PACKAGE_CACHES`] that `sandbox/caches.rs` does not know.
+const OTHER_CACHES: &[&str] = &[
+    "root/.cache/ccache/*",
+    "root/.cache/fontconfig/*",
+    "root/.cache/go-build/*",
+    "root/.cache/pdm/*",
+    "root/.cache/pip-tools/*",
+    "root/.cache/pipenv/*",
+    "root/.cache/rattler/*",
+    "root/.cache/sccache/*",
+    "root/.cache/yarn/*",
+];
+
 const MADE_PER_MACHINE: &[&str] = &[
     "etc/chrony/chrony.keys",
     "etc/dropbear/dropbear_*_host_key*",
@@ -193,7 +248,7 @@ const TRACES: &[&str] = &[
     "var/log/hawkey.log",
 ];
 
-/// What a recorded step, or one under Docker's rules, also leaves out. These have random names, and so do their folders.
+/// What a recorded step, or one under Docker's rules, also leaves out in format 2.
 pub const CACHES_OF_ANY_USER: &[&str] = &[
     "*/.cache/conda/*",
     "*/.cache/pip/*",

@@ -136,7 +136,7 @@ fn requirements_addresses_and_patterns() {
         drop((text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>()));
         drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
         text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
-        crate::transfer::Dockerignore::parse(text.lines()).map(|rules| rules.leaves_out(Path::new("a/b"))).ok();
+        source::Dockerignore::parse(text.lines()).map(|rules| rules.leaves_out(Path::new("a/b"))).ok();
         let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
         for format in [Format::FIRST, Format::NEWEST] {
             patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();

@@ -7,11 +7,12 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::clock::Clock;
 use super::tool_layers::ToolLayers;
 use crate::accounts::{self, Accounts, User, Wish};
 use crate::format::Format;
 use crate::image::{Image, Platform};
-use crate::layer::{Layer, Tree};
+use crate::layer::{Layer, Tree, list};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 use crate::python::{self, Fetcher, Pin};
@@ -30,6 +31,8 @@ pub struct Assembly<'a> {
     pub stages: BTreeMap<Name, (Lock, OnceLock<Vec<Layer>>)>,
     pub image: Image,
     pub tree: Tree,
+    /// `None` in a format whose files all have one time.
+    pub clock: Option<Clock>,
     /// How many layers there are up to and including that of `[apt]`.
     pub apt_top: usize,
     /// How many there are up to the last one that may change the interpreter, as wheels and weights do not.
@@ -72,6 +75,9 @@ impl Assembly<'_> {
         self.image.push(layer, label);
         self.interpreter_top = self.image.layers.len();
         self.state.content.push(layer.blob.digest);
+        if let Some(clock) = &mut self.clock {
+            clock.pass(list(self.machine.store, &layer)?.iter().map(|listed| listed.mtime));
+        }
         self.tree.add_layers(self.machine.store, &[layer], 1)
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::assembly::{Assembly, State, cached_layer};
+use super::clock::Clock;
 use crate::apt;
 use crate::image::{Image, Location};
 use crate::layer::Tree;
@@ -58,6 +59,7 @@ pub fn start<'a>(machine: &'a Machine, lock: &Lock, folder: &'a Path, sources: &
         stages,
         apt_top: top,
         interpreter_top: top,
+        clock: format.orders_times.then(|| Clock::above(&image, &tree)),
         image,
         tree,
         state,

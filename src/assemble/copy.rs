@@ -149,7 +149,7 @@ fn entries<'c>(assembly: &Assembly, copied: &'c CopiedFiles) -> Result<BTreeMap<
         let full = format!("{}/{inner}", to.trim_end_matches('/'));
         let full = full.trim_end_matches('/');
         ensure!(!full.contains("/.wh."), "{full} would mean a deletion in a layer; leave it out with `exclude`");
-        let entry = match item {
+        let mut entry = match item {
             Item::Folder if is_folder(full) => continue,
             Item::Folder => Entry::new(tree.resolve(full)?, Kind::Folder, 0o755),
             Item::Link(target) => Entry::new(tree.place(full)?, Kind::Symlink(target.into()), 0o777),
@@ -164,6 +164,10 @@ fn entries<'c>(assembly: &Assembly, copied: &'c CopiedFiles) -> Result<BTreeMap<
             "the image has a {} at {full}",
             if present == Some(true) { "folder" } else { "file" }
         );
+        // Only a file that replaces another can outdate what was made from that. The others' layers fit any base.
+        if let Some(clock) = assembly.clock.filter(|_| present.is_some()) {
+            entry.mtime = clock.time();
+        }
         entries.insert(entry.path.clone(), (entry.owned_by(uid, gid), Some(item)));
     }
     // Folders that exist keep their owner. New ones from `to` down get the copy's.

@@ -3,6 +3,7 @@
 mod assembly;
 mod base;
 mod built_wheels;
+mod clock;
 mod conda;
 mod copy;
 mod debs;

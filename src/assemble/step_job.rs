@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::assembly::{Assembly, StepResult};
+use super::clock::Clock;
 use super::script::Script;
 use super::transfers;
 use crate::accounts::Accounts;
-use crate::format::CACHES_OF_ANY_USER;
+use crate::format::{CACHES_OF_ANY_USER, EPOCH};
 use crate::lockfile::{Lock, Step};
 use crate::manifest::base_values::shell_of;
 use crate::python::sdist::TOOLS;
 use crate::record::{self, Access, Tape, stand_in};
-use crate::sandbox::{Capture, Job, Mount};
+use crate::sandbox::{Caches, Capture, Job, Mount};
 use crate::source::{self, Files};
 use crate::store::Digest;
 use crate::transfer::Transfer;
@@ -42,6 +44,10 @@ pub fn job(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Job> {
             job.environment.insert("HOME".into(), user.home.clone());
         }
         job.user = Some(user);
+    }
+    if assembly.format.orders_times {
+        // With SOURCE_DATE_EPOCH set, uv would compile every package of the environment again.
+        job.environment.entry("PYC_INVALIDATION_MODE".into()).or_insert("TIMESTAMP".into());
     }
     for name in &step.secrets {
         let text = stand_in(name.as_str());
@@ -87,8 +93,8 @@ fn mounts(assembly: &Assembly, lock: &Lock, step: &Step) -> Vec<Transfer> {
     all
 }
 
-/// Globs for the package caches of a job with these variables.
-fn caches(variables: &BTreeMap<String, String>) -> Vec<String> {
+/// Format 2's globs for the package caches of a job with these variables.
+fn cache_globs(variables: &BTreeMap<String, String>) -> Vec<String> {
     let moved = [
         ("UV_CACHE_DIR", "."),
         ("PIP_CACHE_DIR", "."),
@@ -139,6 +145,7 @@ fn run_with(
     let (slug, unused_cache) = (format!("{}-{}", lock.name().replace('/', "-"), step.name), store.temporary_folder()?);
     if step.cache {
         let source = if machine.reuses_results { store.step_cache(&slug)? } else { unused_cache.path().to_owned() };
+        backdate(&source);
         job.mounts.push(Mount { source, target: CACHE.into(), writable: true });
         for (name, folder) in [("MLIMG_STEP_CACHE", ""), ("CCACHE_DIR", "/ccache"), ("SCCACHE_DIR", "/sccache")] {
             job.environment.insert(name.into(), format!("{CACHE}{folder}"));
@@ -147,9 +154,16 @@ fn run_with(
     let skip = step.sources.iter().map(|name| format!("src/{name}").into()).chain([TOOLS[1..].into()]).collect();
     let mut capture =
         Capture { skip, format, is_like_docker, evens_out: is_like_docker || step.is_recorded(), ..Capture::default() };
-    if capture.evens_out {
-        capture.caches = caches(&job.environment);
+    if format.knows_caches {
+        capture.evens_out = true;
+        capture.caches = Caches::of(&job.environment);
+    } else if capture.evens_out {
+        capture.cache_globs = cache_globs(&job.environment);
     }
+    capture.time = assembly.clock.map(Clock::time);
+    let asks_for_hashes = job.command.iter().any(|word| word.contains("checked-hash"));
+    let has_own_epoch = job.environment.get("SOURCE_DATE_EPOCH") != Some(&EPOCH.to_string());
+    capture.dates_bytecode = is_like_docker && !asks_for_hashes && !has_own_epoch;
     let mut layers = assembly.state.tools[&step.name].layers(image);
     for mount in mounts(assembly, lock, step) {
         layers.push(transfers::layer(assembly, &mount, true)?);
@@ -176,6 +190,7 @@ fn run_with(
         hint: "the next build starts from this step".into(),
         ..Script::default()
     };
+    assembly.clock.map(Clock::wait_until_past).transpose()?;
     let results = script.run(machine, format, &layers, &job)?;
     let collect = || {
         let wheels = results.wheels(machine)?;
@@ -187,4 +202,13 @@ fn run_with(
         Ok(StepResult { layer: results.layer, wheels, outputs, varies: false })
     };
     collect().with_context(|| format!("cannot use what the step {} made", step.name))
+}
+
+/// A source has the same time whatever it holds, so make would take what an earlier build left for up to date.
+fn backdate(cache: &Path) {
+    let time = Timespec { tv_sec: EPOCH.cast_signed() - 2, tv_nsec: 0 };
+    let times = Timestamps { last_access: time, last_modification: time };
+    for entry in walkdir::WalkDir::new(cache).into_iter().flatten() {
+        rustix::fs::utimensat(CWD, entry.path(), &times, AtFlags::SYMLINK_NOFOLLOW).ok();
+    }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::assembly::{Assembly, cached_layer};
+use super::clock::Clock;
 use crate::accounts::Accounts;
 use crate::layer::{END_OF_ARCHIVE, Layer};
 use crate::source::{self, Files, Name};
@@ -99,7 +100,9 @@ pub fn layer(assembly: &Assembly, transfer: &Transfer, is_mount: bool) -> Result
     let make = || {
         let owner =
             transfer.owner.as_ref().map(|owner| Accounts::read(machine.store, tree)?.owner(owner)).transpose()?;
-        Destination { transfer, tree, to: transfer.to.clone(), owner, is_mount }
+        let time = assembly.clock.map(Clock::time);
+        let is_of_image = transfer.source.as_ref().is_some_and(|name| assembly.stages.contains_key(name));
+        Destination { transfer, tree, format, owner, is_mount, time, is_of_image }
             .layer(machine.store, pack(assembly, transfer)?)
     };
     let key = (&assembly.state.content, key(assembly, transfer)?, is_mount);

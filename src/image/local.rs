@@ -44,9 +44,10 @@ impl Origin for Local<'_> {
             let problem = Problem::failed(format!("it does not hold {digest}"));
             bail!(problem.hint("if the image was changed on purpose, run `mlimg lock` again"));
         };
-        self.store
-            .put_expected(fs_err::File::open(&path)?, digest)
-            .with_context(|| format!("{} is damaged", path.display()))?;
+        let stored = self.store.put(fs_err::File::open(&path)?).context("cannot write to the store")?;
+        if stored.digest != *digest {
+            bail!("{} is damaged: its digest is {}", path.display(), stored.digest);
+        }
         Ok(())
     }
 

@@ -128,6 +128,16 @@ impl Image {
         self.config["config"][key] = value.into();
     }
 
+    /// As in Docker, one empty word clears it.
+    pub fn entry_point(&self) -> Vec<String> {
+        Some(self.setting::<Vec<String>>("Entrypoint")).filter(|words| words != &[""]).unwrap_or_default()
+    }
+
+    /// In seconds since 1970.
+    pub fn created(&self) -> Option<u64> {
+        self.config["created"].as_str()?.parse::<jiff::Timestamp>().ok()?.as_second().try_into().ok()
+    }
+
     /// The image's variables, with the `PATH` that runtimes supply where it has none.
     pub fn environment(&self) -> BTreeMap<String, String> {
         let pairs: Vec<String> = self.setting("Env");

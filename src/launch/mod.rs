@@ -52,7 +52,7 @@ impl Launch {
 
     /// Runs the job's command on this terminal. Each of `variables` is `NAME=VALUE`, or a name to pass on.
     pub fn run(self, machine: &Machine, image: &Image, gpus: Option<Selection>, variables: &[String]) -> Result<u8> {
-        let entrypoint: Vec<String> = image.setting("Entrypoint");
+        let entrypoint = image.entry_point();
         let command = match self.job.command.as_slice() {
             // An entry point may be a program of its own, which would take a shell for its arguments.
             [] if !entrypoint.is_empty() => image.setting("Cmd"),

@@ -17,7 +17,7 @@ const MOST_ENTRIES: u64 = 5_000_000;
 pub type TarEntry<'a, 'b> = tar::Entry<'a, &'b mut dyn Read>;
 
 /// Refuses a decompression bomb.
-fn check_expansion(free: u64, compressed: u64, expanded: u64) -> io::Result<()> {
+pub(super) fn check_expansion(free: u64, compressed: u64, expanded: u64) -> io::Result<()> {
     if expanded > compressed.saturating_mul(LARGEST_RATIO).saturating_add(free) {
         let limit = format!("{} GiB plus {LARGEST_RATIO} times its size", free >> 30);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it expands to more than {limit}")));

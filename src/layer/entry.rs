@@ -30,13 +30,15 @@ pub struct Entry {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    /// In seconds since 1970.
+    pub mtime: u64,
     pub xattrs: BTreeMap<String, Vec<u8>>,
 }
 
 impl Entry {
     /// An entry that root owns.
     pub fn new(path: impl Into<PathBuf>, kind: Kind, mode: u32) -> Self {
-        Self { path: path.into(), kind, mode, uid: 0, gid: 0, xattrs: BTreeMap::new() }
+        Self { path: path.into(), kind, mode, uid: 0, gid: 0, mtime: EPOCH, xattrs: BTreeMap::new() }
     }
 
     pub fn owned_by(self, uid: u32, gid: u32) -> Self {
@@ -69,6 +71,7 @@ impl Entry {
         };
         let mut records = Vec::new();
         let mut header = blank_header(kind, self.mode);
+        header.set_mtime(self.mtime);
         let fields = header.as_old_mut();
         for (key, value, field) in [
             ("path", name.as_slice(), &mut fields.name),

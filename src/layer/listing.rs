@@ -25,6 +25,8 @@ const KEPT: &[&str] = &[
     "etc/pip/",
     "etc/shadow",
     "etc/skel/",
+    "lib/apk/db/installed",
+    "usr/lib/apk/db/installed",
     "usr/lib/os-release",
     "usr/share/mlimg/lock.toml",
     "var/lib/dpkg/status",
@@ -47,6 +49,7 @@ pub enum Shape {
         licences: Box<[String]>,
     },
     Symlink(String),
+    Fifo,
     Other,
 }
 
@@ -57,6 +60,7 @@ pub struct Listed {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    pub mtime: u64,
     /// The earlier entry whose shape this one shares.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hard_link: Option<String>,
@@ -64,9 +68,9 @@ pub struct Listed {
 
 impl Listed {
     pub fn of(entry: &Entry, shape: Shape) -> Self {
-        let Entry { path, mode, uid, gid, .. } = entry;
+        let Entry { path, mode, uid, gid, mtime, .. } = entry;
         let path = clean_path(path).unwrap_or_default().to_string_lossy().into();
-        Self { path, shape, mode: *mode, uid: *uid, gid: *gid, hard_link: None }
+        Self { path, shape, mode: *mode, uid: *uid, gid: *gid, mtime: *mtime, hard_link: None }
     }
 
     /// Unless it [needs its content](Self::needs_content).
@@ -128,7 +132,7 @@ pub fn clean_path(path: &Path) -> Result<PathBuf> {
 }
 
 fn key(layer: &Layer) -> impl Serialize {
-    (layer.blob.digest, KEPT, LARGEST_DESCRIPTION)
+    (layer.blob.digest, KEPT, LARGEST_DESCRIPTION, "with times")
 }
 
 /// For whoever has written `layer`, and knows what it holds without reading it.
@@ -203,6 +207,7 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 file(store, &path, entry.size(), &mut *entry, &mut buffer)?
             }
+            EntryType::Fifo => Shape::Fifo,
             _ => Shape::Other,
         };
         let header = entry.header();
@@ -212,6 +217,7 @@ fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
             mode: header.mode()? & 0o7777,
             uid: header.uid().unwrap_or(0).try_into()?,
             gid: header.gid().unwrap_or(0).try_into()?,
+            mtime: header.mtime().unwrap_or(0),
             hard_link: kind.is_hard_link().then(|| text(&target)).transpose()?,
         });
         Ok(())

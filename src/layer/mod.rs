@@ -5,6 +5,7 @@ mod entry;
 mod gzip;
 mod inflate;
 mod listing;
+pub mod sparse;
 mod tree;
 mod writer;
 

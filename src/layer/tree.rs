@@ -15,6 +15,7 @@ pub struct Node {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    pub mtime: u64,
     /// The positions of the layer, and of the entry in its listing, that have its content. Hard links share them.
     pub origin: (u32, u32),
     pub children: BTreeMap<Box<str>, Node>,
@@ -22,7 +23,7 @@ pub struct Node {
 
 impl Default for Node {
     fn default() -> Self {
-        Self { shape: Shape::Folder, mode: 0o755, uid: 0, gid: 0, origin: (0, 0), children: BTreeMap::new() }
+        Self { shape: Shape::Folder, mode: 0o755, uid: 0, gid: 0, mtime: 0, origin: (0, 0), children: BTreeMap::new() }
     }
 }
 
@@ -65,9 +66,10 @@ impl Tree {
             false
         });
         for (position, listed) in listing {
-            let linked = listed.hard_link.and_then(|target| self.get(&target).map(|it| (it.shape.clone(), it.origin)));
+            let target = listed.hard_link.and_then(|target| self.get(&target));
+            let linked = target.map(|it| (it.shape.clone(), it.origin, it.mtime));
             let node = self.make(&listed.path);
-            (node.shape, node.origin) = linked.unwrap_or((listed.shape, (layer, position)));
+            (node.shape, node.origin, node.mtime) = linked.unwrap_or((listed.shape, (layer, position), listed.mtime));
             (node.mode, node.uid, node.gid) = (listed.mode, listed.uid, listed.gid);
             if node.shape != Shape::Folder {
                 node.children.clear();
@@ -90,6 +92,19 @@ impl Tree {
         if let Some(folder) = parts(folder).try_fold(&mut self.root, |node, part| node.children.get_mut(part)) {
             folder.children.remove(name);
         }
+    }
+
+    /// The latest time of a file or folder that is earlier than `limit`.
+    pub fn newest_before(&self, limit: u64) -> u64 {
+        let mut newest = 0;
+        let mut todo = vec![&self.root];
+        while let Some(node) = todo.pop() {
+            if node.mtime < limit {
+                newest = newest.max(node.mtime);
+            }
+            todo.extend(node.children.values());
+        }
+        newest
     }
 
     /// Follows no links.
@@ -213,7 +228,7 @@ mod tests {
                 Some((path, target)) => (path, Shape::Symlink(target.into())),
                 None => (*text, Shape::File { size: 0, crc: 0, kept: None, licences: Box::default() }),
             };
-            Listed { path: path.into(), shape, mode: 0o644, uid: 0, gid: 0, hard_link: None }
+            Listed { path: path.into(), shape, mode: 0o644, uid: 0, gid: 0, mtime: 0, hard_link: None }
         };
         let mut tree = Tree::default();
         layers.iter().for_each(|layer| tree.apply(layer.iter().map(listed).collect()));

@@ -42,8 +42,9 @@ pub fn files(image: &Image, origin: &str) -> Result<[(&'static str, u32, String)
     let volumes: BTreeMap<String, serde_json::Value> = image.setting("Volumes");
     let escaped =
         |path: &String| path.replace('\\', "\\134").replace(' ', "\\040").replace('\t', "\\011").replace('\n', "\\012");
-    let mounts =
-        volumes.keys().map(escaped).map(|path| format!("{path} {path} none x-create=dir,bind,rw,nosuid,nodev\n"));
+    // enroot looks for a mount's source on the host, and only for its target in the image.
+    let mount = |path: String| format!("${{ENROOT_ROOTFS}}{path} {path} none x-create=dir,bind,rw,nosuid,nodev\n");
+    let mounts = volumes.keys().map(|path| escaped(&format!("/{}", path.trim_start_matches('/')))).map(mount);
     Ok([
         ("etc/environment", 0o644, environment),
         ("etc/fstab", 0o644, mounts.collect()),
@@ -59,7 +60,8 @@ pub fn files(image: &Image, origin: &str) -> Result<[(&'static str, u32, String)
 }
 
 fn start_script(image: &Image, origin: &str) -> Result<String> {
-    let [entry_point, mut cmd]: [Vec<String>; 2] = ["Entrypoint", "Cmd"].map(|key| image.setting(key));
+    let entry_point = image.entry_point();
+    let mut cmd: Vec<String> = image.setting("Cmd");
     if entry_point.is_empty() && cmd.is_empty() {
         cmd.push("/bin/sh".into());
     }

@@ -1,24 +1,28 @@
 //! Takes out of a few kinds of file the times and inode numbers by which two runs of a step would differ.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use sha1::{Digest, Sha1};
 
-use crate::format::EPOCH;
+use super::bytecode::{self, Dates};
 
-/// The new content of the file at `path`, if it is of such a kind.
-pub fn even_out(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let change: fn(&Path, &mut Vec<u8>) -> Option<()> = match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) if name.ends_with(".pyc") => |path, bytes| bytecode(path, bytes),
-        Some("index") if path.iter().any(|part| part == ".git") => |_, bytes| git_index(bytes),
-        Some("history") if path.ends_with("conda-meta/history") => |_, bytes| conda_history(bytes),
-        Some("RECORD") => |_, bytes| without_uv_cache(bytes),
+type Change<'a> = &'a dyn Fn(&mut Vec<u8>) -> Option<()>;
+
+/// The new content of the file at `path`, if it is of such a kind. Format 2 has no `dates`.
+pub fn even_out(path: &Path, dates: Option<&Dates>) -> io::Result<Option<Vec<u8>>> {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let change: Change = match (name, dates) {
+        (_, Some(dates)) if name.ends_with(".pyc") => &|bytes| bytecode::date(path, bytes, dates),
+        (_, None) if name.ends_with(".pyc") => &|bytes| bytecode::date_at_epoch(path, bytes),
+        ("index", _) if path.iter().any(|part| part == ".git") => &|bytes| git_index(bytes),
+        ("history", _) if path.ends_with("conda-meta/history") => &|bytes| conda_history(bytes),
+        ("RECORD", _) => &without_uv_cache,
+        (_, Some(dates)) if is_note_of_a_download(path) => &|bytes| note_of_a_download(bytes, dates.step),
         _ => return Ok(None),
     };
     let bytes = (path.metadata()?.len() < 1 << 28).then(|| std::fs::read(path)).transpose()?;
-    Ok(bytes.and_then(|mut bytes| change(path, &mut bytes).map(|()| bytes)))
+    Ok(bytes.and_then(|mut bytes| change(&mut bytes).map(|()| bytes)))
 }
 
 fn conda_history(bytes: &mut [u8]) -> Option<()> {
@@ -35,13 +39,18 @@ fn without_uv_cache(bytes: &mut Vec<u8>) -> Option<()> {
     Some(())
 }
 
-/// Bytecode that is valid now gets the time that its source will have in the layer.
-fn bytecode(path: &Path, bytes: &mut [u8]) -> Option<()> {
-    let source = path.parent()?.with_file_name(format!("{}.py", path.file_name()?.to_str()?.split_once('.')?.0));
-    let time = source.symlink_metadata().ok()?.mtime();
-    let (flags, stated) = bytes.get_mut(4..12)?.split_at_mut(4);
-    let is_valid = flags == [0; 4] && *stated == time.to_le_bytes()[..4];
-    is_valid.then(|| stated.copy_from_slice(&EPOCH.to_le_bytes()[..4]))
+/// The Hub's client writes one for each file of a `local_dir`.
+fn is_note_of_a_download(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "metadata")
+        && path.ancestors().any(|folder| folder.ends_with(".cache/huggingface/download"))
+}
+
+/// It has a commit, a tag and a time, and counts for as long as its file is no newer than that.
+fn note_of_a_download(bytes: &mut Vec<u8>, time: u64) -> Option<()> {
+    let (commit_and_tag, written) = str::from_utf8(bytes).ok()?.trim_end().rsplit_once('\n')?;
+    written.parse::<f64>().ok()?;
+    *bytes = format!("{commit_and_tag}\n{time}.0\n").into();
+    Some(())
 }
 
 /// git looks at a file again if its entry's times and inode do not match.

@@ -42,7 +42,9 @@ impl IdMap {
     }
 
     pub fn key(&self) -> String {
-        Digest::of(format!("{:?}{:?}", self.uids, self.gids)).short()
+        // An ordinary user's folders also note the owners that the map lacks.
+        let notes = if self.is_root { "" } else { "with owners" };
+        Digest::of(format!("{:?}{:?}{notes}", self.uids, self.gids)).short()
     }
 
     pub fn has(&self, uid: u32, gid: u32) -> bool {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::caches::Caches;
 use crate::format::{BUILD_VARIABLES, EPOCH, Format};
 use crate::image::DEFAULT_PATH;
 
@@ -94,8 +95,14 @@ pub struct Capture {
     pub is_like_docker: bool,
     /// Whether times are taken out of the files that are known to hold them.
     pub evens_out: bool,
-    /// Globs for files and folders that are left out.
-    pub caches: Vec<String>,
+    /// The time of the files that the job changed. With none, all have the time of every other file.
+    pub time: Option<u64>,
+    /// Whether bytecode that is checked by a hash only because of mlimg's `SOURCE_DATE_EPOCH` is checked by its time.
+    pub dates_bytecode: bool,
+    /// The package caches to leave out, unless the image needs them.
+    pub caches: Option<Caches>,
+    /// In their place in format 2: globs for files and folders that are left out.
+    pub cache_globs: Vec<String>,
     /// Texts that no file may hold, each with what it is.
     pub forbidden: Vec<(String, String)>,
 }

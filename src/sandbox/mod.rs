@@ -3,7 +3,10 @@
 //! This file is the caller's side. The others run in a helper, which is mlimg started again, so
 //! that it has no threads when it enters the namespaces.
 
+mod bytecode;
+mod caches;
 mod capture;
+mod changes;
 mod even_out;
 mod helper;
 mod ids;
@@ -31,7 +34,8 @@ use crate::image::Platform;
 use crate::layer::{Layer, LayerWriter};
 use crate::store::{Digest, Store, folders};
 use crate::util::{Problem, child, held, parallel, progress::Task, text};
-pub use capture::is_portable_xattr;
+pub use caches::Caches;
+pub use changes::is_portable_xattr;
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;

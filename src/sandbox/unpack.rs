@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use tar::EntryType;
 
-use super::capture::is_portable_xattr;
+use super::changes::{REAL_OWNER, is_portable_xattr};
 use super::system::{fresh_folder, restricted};
 use crate::layer::{Layer, Whiteout, clean_path, whiteout};
 use crate::store::folders;
@@ -82,10 +82,10 @@ fn extract_entry(entry: &mut tar::Entry<impl Read>, path: &Path) -> Result<()> {
         // A user namespace cannot make devices, and the sandbox has its own.
         _ => return Ok(()),
     }
-    // An ID that is not mapped here leaves the file to root, which is then the caller.
     let (uid, gid) = (header.uid().unwrap_or(0).try_into()?, header.gid().unwrap_or(0).try_into()?);
-    if (uid, gid) != (0, 0) || kind.is_dir() {
-        lchown(path, Some(uid), Some(gid)).ok();
+    if ((uid, gid) != (0, 0) || kind.is_dir()) && lchown(path, Some(uid), Some(gid)).is_err() {
+        // An ID that is not mapped here leaves the file to root. A link takes no such attribute.
+        rustix::fs::lsetxattr(path, REAL_OWNER, format!("{uid}:{gid}").as_bytes(), XattrFlags::empty()).ok();
     }
     if !kind.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(header.mode()? & 0o7777))?;

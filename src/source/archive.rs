@@ -8,6 +8,7 @@ use rawzip::{CompressionMethod, ZipArchive};
 use tar::EntryType;
 
 use super::files::{Files, Item, Packer, name_of};
+use crate::layer::sparse;
 use crate::layer::{check_zip, decompress, each_entry};
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
@@ -50,7 +51,11 @@ fn read_tar(packer: &mut Packer, input: impl Read) -> Result<()> {
                 format!("the entry {path} is a hard link to {}, which is not in the archive", target.display())
             })?,
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                return packer.file(&path, entry.header().mode()? & 0o111 != 0, entry);
+                let is_executable = entry.header().mode()? & 0o111 != 0;
+                return match sparse::open(entry)? {
+                    Some(whole) => packer.file(&name_of(&whole.path)?, is_executable, whole),
+                    None => packer.file(&path, is_executable, entry),
+                };
             }
             _ => return Ok(()),
         };

@@ -2,6 +2,7 @@
 
 mod archive;
 mod checkout;
+mod dockerignore;
 mod files;
 mod git;
 mod git_command;
@@ -14,6 +15,7 @@ mod place;
 mod remote;
 
 pub use archive::{unpack, unpack_stored};
+pub use dockerignore::{Dockerignore, pattern};
 pub use files::{Files, Item};
 #[cfg(test)]
 pub use lfs::pointed_to;

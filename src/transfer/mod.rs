@@ -4,15 +4,12 @@
 //! The chosen files of any origin first become a *pack*: a plain tar, whose hash pins local ones.
 
 mod chmod;
-mod dockerignore;
 mod keys;
 mod origins;
 mod pack;
 mod place;
 mod select;
 
-#[cfg(test)]
-pub use dockerignore::Dockerignore;
 pub use keys::Transfer;
 pub use origins::{pack_context, pack_files, pack_image, pack_text};
 pub use place::Destination;

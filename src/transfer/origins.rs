@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::dockerignore::Dockerignore;
 use super::keys::Transfer;
 use super::pack::{append, entry_of};
 use super::select::{FILE, Origin, select};
 use crate::layer::{Entry, Kind, Layer, Shape, Tree, clean_path, list};
-use crate::source::{Files, Item, is_lock};
+use crate::source::{Dockerignore, Files, Item, is_lock};
 use crate::store::{Digest, Hasher, Store};
-use crate::util::{Problem, text};
+use crate::util::Problem;
 
 struct Local(PathBuf);
 
@@ -29,6 +28,7 @@ impl Origin for Local {
             kind if kind.is_dir() => Kind::Folder,
             kind if kind.is_file() => Kind::File { size: status.len() },
             kind if kind.is_symlink() => Kind::Symlink(fs_err::read_link(&real)?),
+            kind if kind.is_fifo() => Kind::Fifo,
             _ => return Ok(None),
         };
         Ok(Some(Entry::new(path, kind, status.mode() & 0o7777)))
@@ -46,12 +46,12 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) 
     let Some(context) = context.canonicalize().ok().filter(|real| real.is_dir()) else {
         bail!(Problem::usage(format!("the context {} is not a folder", context.display())));
     };
-    let usual = Some(context.join(".dockerignore")).filter(|file| file.exists());
-    let rules =
-        |file: PathBuf| Dockerignore::parse(text::read(&file)?.lines()).with_context(|| file.display().to_string());
-    let ignored = transfer.ignore.as_ref().map(|file| folder.join(file)).or(usual).map(rules).transpose()?;
+    let ignored = match &transfer.ignore {
+        Some(file) => Dockerignore::read(&folder.join(file))?,
+        None => Dockerignore::of_folder(&context)?,
+    };
     let (origin, mut pack) = (Local(context), Hashed(output, Hasher::default()));
-    for (path, mut entry) in select(&origin, &ignored.unwrap_or_default(), transfer)? {
+    for (path, mut entry) in select(&origin, &ignored, transfer)? {
         if path == Path::new(".git/index") {
             static SAID: std::sync::Once = std::sync::Once::new();
             let advice = "add it to .dockerignore unless the build needs it";
@@ -123,15 +123,17 @@ pub fn pack_files(transfer: &Transfer, store: &Store, files: &Files, pack: &mut 
 
 impl Origin for Tree {
     fn entry(&self, path: &Path) -> Result<Option<Entry>> {
-        Ok(self.get(&path.to_string_lossy()).and_then(|node| {
-            let kind = match &node.shape {
-                Shape::Folder => Kind::Folder,
-                Shape::File { size, .. } => Kind::File { size: *size },
-                Shape::Symlink(target) => Kind::Symlink(target.into()),
-                Shape::Other => return None,
-            };
-            Some(Entry::new(path, kind, node.mode).owned_by(node.uid, node.gid))
-        }))
+        let Some(node) = self.get(&path.to_string_lossy()) else { return Ok(None) };
+        let kind = match &node.shape {
+            Shape::Folder => Kind::Folder,
+            Shape::File { size, .. } => Kind::File { size: *size },
+            Shape::Symlink(target) => Kind::Symlink(target.into()),
+            Shape::Fifo => Kind::Fifo,
+            // A runtime brings its own.
+            Shape::Other if path.starts_with("dev") => return Ok(None),
+            Shape::Other => bail!(cannot_leave(path, "is a device")),
+        };
+        Ok(Some(Entry { mtime: node.mtime, ..Entry::new(path, kind, node.mode).owned_by(node.uid, node.gid) }))
     }
 
     fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
@@ -140,10 +142,20 @@ impl Origin for Tree {
     }
 }
 
+fn cannot_leave(path: &Path, reason: &str) -> Problem {
+    Problem::failed(format!("/{} {reason}, and cannot be copied out of its image", path.display()))
+        .hint("rename it in that stage, or leave it out with --exclude")
+}
+
 /// Reads only the layers that hold a chosen file.
 pub fn pack_image(transfer: &Transfer, store: &Store, layers: &[Layer], pack: &mut dyn Write) -> Result<()> {
     let mut wanted = BTreeMap::<_, Vec<_>>::new();
     for (path, entry) in select(&Tree::of(store, layers, 1)?, &Dockerignore::default(), transfer)? {
+        // A tree has that sign in the place of any byte that is not UTF-8, so two names may have become one.
+        let target = if let Kind::Symlink(target) = &entry.kind { target } else { &path };
+        if [&path, target].iter().any(|name| name.to_string_lossy().contains(char::REPLACEMENT_CHARACTER)) {
+            bail!(cannot_leave(&path, "has a name that is not UTF-8"));
+        }
         match entry.kind {
             Kind::File { .. } => wanted.entry(path.to_string_lossy().into_owned()).or_default().push(entry),
             _ => append(pack, &entry, io::empty())?,

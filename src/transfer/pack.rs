@@ -9,7 +9,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use tar::EntryType;
 
-use crate::layer::{Entry, Kind, clean_path, decompress, each_entry, padding};
+use crate::layer::{Entry, Kind, clean_path, decompress, each_entry, padding, sparse};
 use crate::store::Store;
 
 pub fn append(pack: &mut dyn Write, entry: &Entry, mut content: impl Read) -> Result<()> {
@@ -33,6 +33,7 @@ pub fn entry_of(entry: &mut tar::Entry<impl Read>) -> Result<Option<Entry>> {
     let header = entry.header();
     let (uid, gid) = (header.uid().unwrap_or(0).try_into()?, header.gid().unwrap_or(0).try_into()?);
     let mut found = Entry::new(clean_path(&entry.path()?)?, kind, header.mode()? & 0o7777).owned_by(uid, gid);
+    found.mtime = entry.header().mtime().unwrap_or(0);
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
         if let Some(name) =
             record.key()?.strip_prefix("SCHILY.xattr.").filter(|name| crate::sandbox::is_portable_xattr(name))
@@ -70,7 +71,14 @@ impl Packed {
         }
         let mut pack = BufWriter::new(store.temporary_file()?.into_file());
         each_entry(self.open()?, |inner| match entry_of(inner)? {
-            Some(entry) if entry.path.file_name().is_some() => append(&mut pack, &entry, inner),
+            Some(entry) if entry.path.file_name().is_some() => match sparse::open(inner)? {
+                Some(whole) => {
+                    let entry =
+                        Entry { path: clean_path(&whole.path)?, kind: Kind::File { size: whole.size }, ..entry };
+                    append(&mut pack, &entry, whole)
+                }
+                None => append(&mut pack, &entry, inner),
+            },
             _ => Ok(()),
         })?;
         read(pack.into_inner()?).map(Some)

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -9,17 +10,21 @@ use anyhow::{Context, Result, ensure};
 use super::keys::Transfer;
 use super::pack::{self, Packed};
 use super::select::FILE;
+use crate::format::{EPOCH, Format};
 use crate::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree, whiteout};
 use crate::store::Store;
 
 pub struct Destination<'a> {
     pub transfer: &'a Transfer,
     pub tree: &'a Tree,
-    /// Absolute. It ends in a slash if it was written as a folder.
-    pub to: String,
+    pub format: Format,
     pub owner: Option<(u32, u32)>,
     /// Whether the files hide what the image has there, and do not merge with it.
     pub is_mount: bool,
+    /// That of the files which it changes. With none, all have the time of every other file.
+    pub time: Option<u64>,
+    /// Whether the files come from an image, whose times are the same on every run.
+    pub is_of_image: bool,
 }
 
 type Entries = BTreeMap<PathBuf, (Entry, Option<Packed>)>;
@@ -46,7 +51,10 @@ impl Destination<'_> {
 
     /// The pack's files by their paths below `to`, later matches last, and whether it is one file alone.
     fn contents(&self, store: &Store, pack: File) -> Result<(Vec<(PathBuf, Packed)>, bool)> {
-        let all = pack::read(pack)?;
+        let mut all = pack::read(pack)?;
+        if self.is_of_image && !self.format.copies_like_buildkit {
+            all.retain(|_, packed| packed.entry.kind != Kind::Fifo);
+        }
         let (mut found, mut is_single) = (Vec::new(), all.len() == 1);
         for (path, mut packed) in all {
             let (is_file, inner) =
@@ -63,16 +71,27 @@ impl Destination<'_> {
 
     fn entries(&self, store: &Store, pack: File) -> Result<Entries> {
         let (tree, (contents, is_single)) = (self.tree, self.contents(store, pack)?);
+        let is_pattern = |from: &String| from.contains(['*', '?', '[']);
+        let is_optional = !self.is_mount && self.transfer.from.iter().any(is_pattern);
+        if contents.is_empty() && is_optional && self.format.copies_like_buildkit {
+            return Ok(Entries::new());
+        }
         let is_folder = |path: &str| tree.find(path).is_some_and(|node| node.shape == Shape::Folder);
-        let is_renamed = is_single && (self.is_mount || !(self.to.ends_with('/') || is_folder(&self.to)));
-        let (top, mut entries) = (PathBuf::from(tree.resolve(&self.to)?), Entries::new());
-        if !is_renamed && (self.is_mount || !is_folder(&self.to)) {
+        let is_renamed =
+            is_single && (self.is_mount || !(self.transfer.to.ends_with('/') || is_folder(&self.transfer.to)));
+        let (top, mut entries) = (PathBuf::from(tree.resolve(&self.transfer.to)?), Entries::new());
+        if !is_renamed && (self.is_mount || !is_folder(&self.transfer.to)) {
             let stated = contents.first().filter(|(inner, _)| self.is_mount && inner == Path::new(""));
             let new = Entry::new("", Kind::Folder, 0o755);
-            let new = if self.is_mount { self.with_mode(new) } else { new };
+            let new = if self.is_mount { self.with_mode(new) } else { self.made_on_the_way(new) };
             let entry = self.owned(stated.map_or(new, |(_, packed)| packed.entry.clone()));
-            ensure!(self.is_mount || tree.find(&self.to).is_none(), "the image has a file at {}", self.to);
-            entries.insert(top.clone(), (Entry { path: top.clone(), ..entry }, None));
+            ensure!(
+                self.is_mount || tree.find(&self.transfer.to).is_none(),
+                "the image has a file at {}",
+                self.transfer.to
+            );
+            entries
+                .insert(top.clone(), (Entry { path: top.clone(), mtime: self.time.unwrap_or(EPOCH), ..entry }, None));
         }
         for (inner, packed) in contents.into_iter().filter(|(inner, _)| inner != Path::new("")) {
             ensure!(whiteout(&inner).is_none(), "{} would mean a deletion in a layer", inner.display());
@@ -96,6 +115,7 @@ impl Destination<'_> {
                     (None, _) => {}
                 }
             }
+            entry.mtime = self.time_of(&entry.path, &packed)?;
             entries.insert(entry.path.clone(), (entry, Some(packed)));
         }
         for path in entries.keys() {
@@ -104,13 +124,33 @@ impl Destination<'_> {
         }
         tree.add_parents(&mut entries, |folder| {
             let is_new = !self.is_mount && tree.get(&folder.path.to_string_lossy()).is_none();
-            (if is_new { self.owned(folder) } else { folder }, None)
+            (if is_new { self.owned(self.made_on_the_way(folder)) } else { folder }, None)
         })?;
         if self.is_mount && !is_renamed {
             let opaque = Entry::whiteout(&top.join(".wh..opq"));
             entries.insert(opaque.path.clone(), (opaque, None));
         }
         Ok(entries)
+    }
+
+    /// A file of an image keeps its time, which its bytecode states, unless it replaces another text.
+    fn time_of(&self, path: &Path, packed: &Packed) -> Result<u64> {
+        let Some(now) = self.time else { return Ok(EPOCH) };
+        if !self.is_of_image {
+            return Ok(now);
+        }
+        let Some(present) = self.tree.get(&path.to_string_lossy()) else { return Ok(packed.entry.mtime) };
+        let is_same = match present.shape {
+            Shape::File { size, crc, .. } => size == packed.entry.size() && crc == crc_of(packed.open()?)?,
+            _ => false,
+        };
+        Ok(if is_same { packed.entry.mtime } else { now })
+    }
+
+    /// As in BuildKit, a mode that is a number also counts for the folders that lead to the files.
+    fn made_on_the_way(&self, folder: Entry) -> Entry {
+        let is_number = self.transfer.mode.as_ref().is_some_and(|mode| mode.as_str().parse::<u32>().is_ok());
+        if is_number && self.format.copies_like_buildkit { self.with_mode(folder) } else { folder }
     }
 
     fn owned(&self, entry: Entry) -> Entry {
@@ -124,4 +164,10 @@ impl Destination<'_> {
         }
         entry
     }
+}
+
+fn crc_of(content: impl Read) -> Result<u32> {
+    let mut content = flate2::CrcReader::new(content);
+    std::io::copy(&mut content, &mut std::io::sink())?;
+    Ok(content.crc().sum())
 }

@@ -5,9 +5,9 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::dockerignore::{Dockerignore, pattern};
 use super::keys::Transfer;
 use crate::layer::{Entry, Kind};
+use crate::source::{Dockerignore, pattern};
 use crate::util::{Problem, files};
 
 /// In a pack, what each match of `from` gives is below its number and one of these.

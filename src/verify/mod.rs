@@ -141,7 +141,7 @@ struct Verifier<'a> {
 
 impl Verifier<'_> {
     fn try_entry_point(&mut self, checks: &mut Checks) -> Result<()> {
-        let words: Vec<String> = self.image.map(|image| image.setting("Entrypoint")).unwrap_or_default();
+        let words = self.image.map(Image::entry_point).unwrap_or_default();
         let run = |command: &[String], patience| self.runtime.run(self.machine, command, With::Nothing, patience);
         if !words.is_empty() {
             checks.add("entry point", || {
@@ -210,7 +210,8 @@ impl Verifier<'_> {
             checks.add("python3", || self.python_on_path(plan))?;
         }
         if let Some(image) = self.image {
-            let [entry_point, cmd]: [Vec<String>; 2] = ["Entrypoint", "Cmd"].map(|key| image.setting(key));
+            let entry_point = image.entry_point();
+            let cmd: Vec<String> = image.setting("Cmd");
             if !entry_point.is_empty() || !cmd.is_empty() {
                 checks.add("command", || self.command(&entry_point, &cmd))?;
             }

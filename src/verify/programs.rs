@@ -122,8 +122,7 @@ impl Verifier<'_> {
                 )));
             }
         };
-        let command =
-            self.image.map(|image| [image.setting::<Vec<String>>("Entrypoint"), image.setting("Cmd")].concat());
+        let command = self.image.map(|image| [image.entry_point(), image.setting("Cmd")].concat());
         let is_beside = |word: &String| Path::new(word).parent() == Path::new(&locked.executable).parent();
         Ok(match command.is_some_and(|words| words.iter().any(|word| is_beside(word) && !word.ends_with("sh"))) {
             true => Finding::passed("the image's command names the locked one by its path").warning([fault]),

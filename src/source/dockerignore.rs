@@ -6,10 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use glob::Pattern;
 
-use crate::util::files;
+use crate::util::{files, text};
 
+/// The rules of each of its files.
 #[derive(Default)]
-pub struct Dockerignore(Vec<Rule>);
+pub struct Dockerignore(Vec<Vec<Rule>>);
 
 struct Rule {
     is_exception: bool,
@@ -32,6 +33,20 @@ pub fn pattern(text: &str) -> Result<Pattern> {
 }
 
 impl Dockerignore {
+    pub fn read(file: &Path) -> Result<Self> {
+        Self::parse(text::read(file)?.lines()).with_context(|| file.display().to_string())
+    }
+
+    /// Docker reads the one file and podman prefers the other, so what either leaves out stays out.
+    pub fn of_folder(folder: &Path) -> Result<Self> {
+        let mut lists = Vec::new();
+        for file in [".dockerignore", ".containerignore"].map(|name| folder.join(name)) {
+            if file.exists() {
+                lists.extend(Self::read(&file)?.0);
+            }
+        }
+        Ok(Self(lists))
+    }
     pub fn parse<'a>(lines: impl Iterator<Item = &'a str>) -> Result<Self> {
         let mut rules = Vec::new();
         for line in lines.filter(|line| !line.starts_with('#')).map(str::trim) {
@@ -45,19 +60,19 @@ impl Dockerignore {
                 rules.push(Rule { is_exception, parts: parts.collect::<Result<_>>()? });
             }
         }
-        Ok(Self(rules))
+        Ok(Self(vec![rules]))
     }
 
     pub fn leaves_out(&self, path: &Path) -> bool {
-        self.0
-            .iter()
-            .rfind(|rule| rule.reached(path).contains(&rule.parts.len()))
-            .is_some_and(|rule| !rule.is_exception)
+        self.0.iter().any(|rules| {
+            let last = rules.iter().rfind(|rule| rule.reached(path).contains(&rule.parts.len()));
+            last.is_some_and(|rule| !rule.is_exception)
+        })
     }
 
     /// Whether an exception may bring back something in this folder.
     pub fn reaches_into(&self, folder: &Path) -> bool {
-        self.0.iter().any(|rule| rule.is_exception && !rule.reached(folder).is_empty())
+        self.0.iter().flatten().any(|rule| rule.is_exception && !rule.reached(folder).is_empty())
     }
 }
 
