@@ -14,6 +14,7 @@ mod format;
 #[cfg(test)]
 mod fuzz;
 mod gpu;
+mod grants;
 mod http;
 mod image;
 mod import;

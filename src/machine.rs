@@ -8,6 +8,7 @@ use std::sync::mpsc::Sender;
 use anyhow::{Context, Result};
 
 use crate::docker::Engine;
+use crate::grants::Grants;
 use crate::http::Http;
 use crate::image::{self, FileForm, Image, Location, Origin, Platform};
 use crate::layer::Layer;
@@ -22,6 +23,7 @@ pub struct Machine<'a> {
     pub http: Arc<Http>,
     pub sandbox: Sandbox<'a>,
     pub settings: Settings,
+    pub grants: Arc<Grants>,
     pub workers: usize,
     /// Whether layers and bytecode from earlier builds may be used.
     pub reuses_results: bool,
@@ -44,6 +46,7 @@ impl<'a> Machine<'a> {
             sandbox,
             settings,
             workers,
+            grants: Arc::default(),
             reuses_results: true,
             debug_shell: false,
             is_lazy: false,

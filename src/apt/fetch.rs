@@ -12,6 +12,7 @@ use reqwest::header::HeaderMap;
 use super::plan::{Archive, Deb, Plan, Role};
 use super::sources::SourceFiles;
 use crate::http::{Download, Http, successful};
+use crate::image::Platform;
 use crate::layer::{Layer, Tree};
 use crate::machine::Machine;
 use crate::sandbox::Job;
@@ -102,7 +103,7 @@ impl Finder<'_> {
         if let Some(url) = self.machine.settings.archives.get(&role.to_string()) {
             return vec![url.clone()];
         }
-        let sources: Vec<_> = self.files.iter().flat_map(SourceFiles::sources).collect();
+        let sources: Vec<_> = self.files.iter().flat_map(|files| files.sources(Platform::HOST)).collect();
         let with_role = |role: Option<Role>| {
             let stated = role.and_then(|role| self.machine.settings.archives.get(&role.to_string()));
             stated.into_iter().chain(sources.iter().filter(move |source| source.role == role).map(|source| &source.url))

@@ -15,7 +15,7 @@ const DEBIAN_SUITES: &[&str] =
 
 /// The base's sources. One that has none, such as a bootstrapped one, gets those of its release.
 pub fn base_sources(machine: &Machine, tree: &Tree, platform: Platform) -> Result<Vec<Source>> {
-    let mut sources = SourceFiles::of_image(machine, tree)?.sources();
+    let mut sources = SourceFiles::of_image(machine, tree)?.sources(platform);
     if sources.is_empty()
         && let Some(suite) = tree.read_text(machine.store, "etc/os-release")?.as_deref().and_then(codename)
     {
@@ -84,7 +84,7 @@ impl Release {
         if let Some(mirror) = &self.mirror {
             return Ok(vec![Source::new(mirror.clone(), suite, components, trust)]);
         }
-        let mut host = SourceFiles::of_host(&machine.http).sources();
+        let mut host = SourceFiles::of_host(&machine.http).sources(platform);
         // A company's mirror may be at an address that tells nothing.
         if host.iter().all(|source| source.role.is_none()) && machine.settings.archives.is_empty() {
             host = host.iter().map(|source| by_origin(machine, source)).collect();

@@ -11,7 +11,7 @@ use reqwest::header::HeaderMap;
 use super::deb::{self, NEEDS};
 use super::fetch::{config_value, download, host_config};
 use super::plan::{Action, Deb, Plan, Step, Wanted};
-use super::sources::{Source, Trust};
+use super::sources::{SNAPSHOT, Source, Trust, truth};
 use crate::http::loopback::{self, Reply};
 use crate::image::Platform;
 use crate::layer::Layer;
@@ -142,6 +142,16 @@ fn write_inputs(folder: &Path, request: &Request, proxy: &str, address: impl Fn(
         writeln!(sources, "Types: deb\nURIs: {}\nSuites: {}", address(&source.url), source.suite)?;
         if !source.components.is_empty() {
             writeln!(sources, "Components: {}", source.components.join(" "))?;
+        }
+        for (field, value) in &source.options {
+            if *field != SNAPSHOT {
+                writeln!(sources, "{field}: {value}")?;
+            } else if truth(value).is_none() {
+                bail!(
+                    Problem::failed(format!("the base holds {} to the snapshot {value}", source.url))
+                        .hint("set `base-sources = false` in [apt], and add that snapshot's address as a repository")
+                );
+            }
         }
         match &source.trust {
             Trust::Stated(None) => {}

@@ -1,5 +1,6 @@
 //! apt's sources files, of an image or of this machine.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -8,9 +9,37 @@ use deb822_fast::Deb822;
 
 use super::plan::{Archive, Role};
 use crate::http::Http;
+use crate::image::Platform;
 use crate::layer::Tree;
 use crate::machine::Machine;
 use crate::util::{WebUrl, files};
+
+pub(super) const SNAPSHOT: &str = "Snapshot";
+
+/// As a `.list` file and a `.sources` file spell each.
+const OPTIONS: [(&str, &str); 12] = [
+    ("arch", "Architectures"),
+    ("arch+", "Architectures-Add"),
+    ("arch-", "Architectures-Remove"),
+    ("allow-insecure", "Allow-Insecure"),
+    ("allow-weak", "Allow-Weak"),
+    ("allow-downgrade-to-insecure", "Allow-Downgrade-To-Insecure"),
+    ("check-valid-until", "Check-Valid-Until"),
+    ("valid-until-min", "Valid-Until-Min"),
+    ("valid-until-max", "Valid-Until-Max"),
+    ("check-date", "Check-Date"),
+    ("date-max-future", "Date-Max-Future"),
+    ("snapshot", SNAPSHOT),
+];
+
+/// What apt takes a word for.
+pub(super) fn truth(word: &str) -> Option<bool> {
+    match word.trim().to_lowercase().as_str() {
+        "yes" | "true" | "with" | "on" | "enable" | "1" => Some(true),
+        "no" | "false" | "without" | "off" | "disable" | "0" => Some(false),
+        _ => None,
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct Source {
@@ -21,6 +50,8 @@ pub struct Source {
     pub(super) role: Option<Role>,
     /// The one that the sources file names, by which a `Pin: origin` knows it.
     pub(super) host: String,
+    /// Its other options, as the fields of a `.sources` file.
+    pub(super) options: BTreeMap<&'static str, String>,
 }
 
 #[derive(Debug, Clone)]
@@ -57,6 +88,7 @@ impl Source {
             components,
             trust,
             role: None,
+            options: BTreeMap::new(),
         }
     }
 
@@ -148,11 +180,14 @@ impl SourceFiles {
     }
 
     /// The binary sources that are reached over HTTP.
-    pub fn sources(&self) -> Vec<Source> {
-        let parse = |(path, text): &(PathBuf, String)| match path.extension().and_then(|extension| extension.to_str()) {
-            Some("list") => text.lines().filter_map(parse_line).collect(),
-            Some("sources") => parse_paragraphs(text),
-            _ => Vec::new(),
+    pub fn sources(&self, platform: Platform) -> Vec<Source> {
+        let parse = |(path, text): &(PathBuf, String)| {
+            let text = text.replace("$(ARCH)", platform.architecture());
+            match path.extension().and_then(|extension| extension.to_str()) {
+                Some("list") => text.lines().filter_map(parse_line).collect(),
+                Some("sources") => parse_paragraphs(&text),
+                _ => Vec::new(),
+            }
         };
         self.0.iter().flat_map(parse).map(Source::with_role).collect()
     }
@@ -166,31 +201,35 @@ fn parse_line(line: &str) -> Option<Source> {
     let words: Vec<_> = rest.split_whitespace().collect();
     let [url, suite, components @ ..] = words.as_slice() else { return None };
     let trust = stated_trust(option("trusted"), option("signed-by"));
-    Some(Source::new(WebUrl::foreign(url).ok()?, suite, components, trust))
+    let options = OPTIONS.iter().filter_map(|(name, field)| Some((*field, option(name)?.replace(',', " ")))).collect();
+    Some(Source { options, ..Source::new(WebUrl::foreign(url).ok()?, suite, components, trust) })
 }
 
 fn parse_paragraphs(text: &str) -> Vec<Source> {
     let lines: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
     let mut sources = Vec::new();
     for paragraph in lines.join("\n").parse::<Deb822>().iter().flat_map(Deb822::iter) {
-        let words = |field| paragraph.get(field).unwrap_or_default().split_whitespace().collect::<Vec<_>>();
-        if !words("Types").contains(&"deb") || paragraph.get("Enabled") == Some("no") {
+        let get =
+            |field: &str| paragraph.iter().find(|(name, _)| name.eq_ignore_ascii_case(field)).map(|(_, value)| value);
+        let words = |field| get(field).unwrap_or_default().split_whitespace().collect::<Vec<_>>();
+        if !words("Types").contains(&"deb") || get("Enabled").and_then(truth) == Some(false) {
             continue;
         }
-        let trust = stated_trust(paragraph.get("Trusted"), paragraph.get("Signed-By"));
+        let trust = stated_trust(get("Trusted"), get("Signed-By"));
+        let stated = OPTIONS.iter().filter(|(_, field)| get(field).is_some());
+        let options: BTreeMap<_, _> = stated.map(|(_, field)| (*field, words(field).join(" "))).collect();
         for url in words("URIs").iter().filter_map(|url| WebUrl::foreign(url).ok()) {
-            sources.extend(
-                words("Suites")
-                    .iter()
-                    .map(|suite| Source::new(url.clone(), suite, &words("Components"), trust.clone())),
-            );
+            sources.extend(words("Suites").iter().map(|suite| Source {
+                options: options.clone(),
+                ..Source::new(url.clone(), suite, &words("Components"), trust.clone())
+            }));
         }
     }
     sources
 }
 
 fn stated_trust(trusted: Option<&str>, signed_by: Option<&str>) -> Trust {
-    if trusted == Some("yes") { Trust::Unchecked } else { Trust::Stated(signed_by.map(str::to_owned)) }
+    if trusted.and_then(truth) == Some(true) { Trust::Unchecked } else { Trust::Stated(signed_by.map(str::to_owned)) }
 }
 
 #[cfg(test)]
@@ -211,9 +250,9 @@ mod tests {
             deb [arch=amd64 signed-by=/k/cuda.gpg] https://cuda.test/ubuntu2204 /\n";
         let paragraphs = "Types: deb\n# note\nURIs: http://mirror.test/any\nSuites: bookworm bookworm-security\n\
             Components: main\nSigned-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n\
-            Types: deb\nEnabled: no\nURIs: http://off.test/\nSuites: a\n";
+            Types: deb\nenabled: False\nURIs: http://off.test/\nSuites: a\n";
         let files = SourceFiles(vec![("a.list".into(), list.into()), ("b.sources".into(), paragraphs.into())]);
-        let roles: Vec<_> = files.sources().iter().map(|source| source.role).collect();
+        let roles: Vec<_> = files.sources(Platform::Amd64).iter().map(|source| source.role).collect();
         assert_eq!(roles, [Some(Role::Ubuntu), None, None, Some(Role::Debian), Some(Role::DebianSecurity)]);
     }
 }

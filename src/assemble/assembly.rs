@@ -64,9 +64,14 @@ pub struct StepResult {
     pub layer: Option<Layer>,
     pub wheels: Vec<Pin>,
     pub outputs: Files,
-    /// Whether another run gave other files.
-    #[serde(default)]
-    pub varies: bool,
+}
+
+impl StepResult {
+    /// As a lock pins it.
+    pub fn digest(&self) -> Result<Digest> {
+        let wheels: Vec<_> = self.wheels.iter().map(|pin| pin.sha256).collect();
+        Digest::of_value(&(self.layer.map(|layer| layer.blob.digest), wheels, self.outputs.digest()))
+    }
 }
 
 impl Assembly<'_> {

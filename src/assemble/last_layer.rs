@@ -10,7 +10,7 @@ use crate::layer::{Entry, Kind, LayerWriter};
 use crate::lockfile::{EMBEDDED, Lock};
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, label: &str) -> Result<()> {
-    let (store, tree, mut lock) = (assembly.machine.store, &assembly.tree, lock.for_embedding());
+    let (store, tree, mut lock) = (assembly.machine.store, &assembly.tree, lock.for_embedding()?);
     lock.name_own_wheels(assembly.state.packages.as_ref().map_or(&[], |plan| &plan.packages));
     lock.user.clone_from(&assembly.state.user);
     let embedded = lock.to_toml()?.into_bytes();

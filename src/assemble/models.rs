@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use serde_json::json;
 
 use super::assembly::{Assembly, cached_layer};
 use crate::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree};
@@ -51,7 +52,8 @@ enum Content {
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, pin: &Pin, label: &str) -> Result<()> {
     let Assembly { machine, format, interpreter_top, .. } = *assembly;
-    let entries = entries(&assembly.tree, lock, pin).with_context(|| format!("cannot add the {label}"))?;
+    let listing = (pin.cache && format.lists_model_files).then(|| listing(pin));
+    let entries = entries(&assembly.tree, lock, pin, listing).with_context(|| format!("cannot add the {label}"))?;
     let key: Vec<_> = entries.values().map(|(entry, content)| (Digest::of(entry.header()), content)).collect();
     let rest = cached_layer(machine, format, "model", &key, || {
         model::fetch_small_files(machine, pin, format)?;
@@ -80,8 +82,28 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, pin: &Pin, label: &str) -> Resu
     Ok(())
 }
 
-fn entries(tree: &Tree, lock: &Lock, pin: &Pin) -> Result<BTreeMap<PathBuf, (Entry, Content)>> {
+/// Given a commit, the Hub's client asks for the list of its files unless the cache has that, even when it is offline.
+/// It judges by the list whether the snapshot is whole, so it has only the files that were taken.
+fn listing(pin: &Pin) -> String {
+    // The client names a file in the cache by its SHA-256 where it has that, so git's own hash is not needed.
+    let entry = |file: &model::File| {
+        let (hash, size) = (file.sha256.hex(), file.size);
+        (file.path.to_string(), json!({"size": size, "blob_id": hash, "lfs_sha256": hash, "lfs_size": size}))
+    };
+    json!({"format_version": 1, "files": serde_json::Map::from_iter(pin.files.iter().map(entry))}).to_string()
+}
+
+fn entries(
+    tree: &Tree,
+    lock: &Lock,
+    pin: &Pin,
+    listing: Option<String>,
+) -> Result<BTreeMap<PathBuf, (Entry, Content)>> {
     let mut all = Vec::new();
+    if let Some(text) = listing {
+        let path = format!("{}/trees/{}.json", pin.folder(), pin.commit);
+        all.push((path, Kind::File { size: text.len() as u64 }, Content::Text(text)));
+    }
     for file in &pin.files {
         let (path, kind) = (pin.path_of(file), Kind::File { size: file.size });
         if !file.is_shard(lock.format()) {

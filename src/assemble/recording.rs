@@ -1,4 +1,4 @@
-//! For `lock`: runs a step with the network, and then again without, to see that it repeats.
+//! For `lock`: runs a step with the network, and then again without, to prove what it gives.
 
 use std::collections::BTreeMap;
 
@@ -9,68 +9,95 @@ use super::assembly::{Assembly, StepResult};
 use super::{step, step_job};
 use crate::layer::{Layer, list};
 use crate::lockfile::{Lock, Step};
-use crate::record::{Response, Tape};
-use crate::store::Store;
+use crate::manifest::Proof;
+use crate::record::{self, Mode, Response, Secrets, Tape};
+use crate::sandbox::Forbidden;
+use crate::store::{Digest, Store};
 use crate::util::text;
 
-/// What the lock says of a recorded step.
+/// What the lock says of a step that it has run.
 #[derive(Serialize, Deserialize)]
 pub struct Recording {
     pub responses: Vec<Response>,
     pub kept: Option<Layer>,
+    pub proof: Proof,
 }
 
 impl Recording {
-    fn of(responses: Vec<Response>, result: &StepResult) -> Self {
-        Self { responses, kept: result.layer.filter(|_| result.varies) }
-    }
-
     pub fn is_stored(&self, store: &Store) -> bool {
         let bodies = self.responses.iter().filter_map(Response::blob);
         bodies.chain(self.kept.map(|layer| layer.blob)).all(|blob| store.has(&blob))
     }
 }
 
-/// The responses that the step has already are used where it asks the same.
-pub fn record(
+/// The pins that the step has already stay if its inputs are the same. Otherwise its responses are used where it asks
+/// the same.
+pub fn record(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Recording> {
+    let store = assembly.machine.store;
+    let inputs = step::inputs_of(assembly, lock, step)?;
+    if let Some(proof) = step.proof.filter(|proof| proof.inputs == inputs)
+        && step.kept.is_none_or(|layer| step::has_kept(store, &layer))
+    {
+        return Ok(Recording { responses: step.responses.clone(), kept: step.kept, proof });
+    }
+    let real = step::real_secrets(assembly, step)?;
+    step::make_ready(assembly, lock, step)?;
+    let (first, responses) = first_run(assembly, lock, step, &inputs, &real)?;
+    let step = &Step { responses, ..step.clone() };
+
+    tracing::info!("Recorded {} responses, and now runs the step again from those", step.responses.len());
+    let stand_ins = step::stand_ins(step);
+    let replay = |secrets| step::replay(assembly, lock, step, &inputs, secrets);
+    let without_secrets = match (!step.secrets.is_empty()).then(|| replay(&stand_ins)) {
+        Some(Ok(second)) if differences(store, &first, &second)?.is_empty() => Some(second),
+        // A secret that is too short to search for shows by its stand-in.
+        Some(Err(error)) if Forbidden::is_refusal(&error) => return Err(error),
+        _ => None,
+    };
+    let needs_secrets = !step.secrets.is_empty() && without_secrets.is_none();
+    if needs_secrets {
+        tracing::info!("The step {} does not give the same files without its secrets, so builds need them", step.name);
+    }
+    let second = without_secrets.map_or_else(|| replay(&real).context("the recording does not replay"), Ok)?;
+
+    let differing = differences(store, &first, &second)?;
+    if !differing.is_empty() {
+        let needs = if second.layer.is_some() { "a bundle or the shared cache" } else { "the shared cache" };
+        tracing::warn!(
+            "two runs of the step {} differ, so another machine can build this lock only with {needs}. \
+             Have it fix or delete: {}",
+            step.name,
+            text::some_of(&differing, 20)
+        );
+    }
+    let proof = Proof { inputs, files: second.digest()?, needs_secrets };
+    let kept = second.layer.filter(|_| !differing.is_empty());
+    let key = step::key_of(assembly, step, &inputs, if needs_secrets { &real } else { &stand_ins })?;
+    store.keep("step", &key, second)?;
+    Ok(Recording { responses: step.responses.clone(), kept, proof })
+}
+
+fn first_run(
     assembly: &Assembly,
     lock: &Lock,
     step: &Step,
-    secrets: &BTreeMap<String, Option<String>>,
-) -> Result<Recording> {
-    let (machine, inputs) = (assembly.machine, step::inputs_of(assembly, lock, step)?);
-    if let Ok(result) = step::result(assembly, lock, step, |_| anyhow::bail!("it has not run with these responses")) {
-        return Ok(Recording::of(step.responses.clone(), &result));
-    }
-    step::make_ready(assembly, lock, step)?;
-    let mut tape = Tape::recording(machine, &step.responses, secrets.clone());
-    let mut first = step_job::run(assembly, lock, step, &inputs, &tape);
-    // An index from before may not list what the step now wants.
-    if first.is_err() && tape.may_be_outdated() {
-        tracing::warn!("the step {} fails with its earlier responses, so it is recorded anew", step.name);
-        tape = Tape::recording(machine, &[], secrets.clone());
-        first = step_job::run(assembly, lock, step, &inputs, &tape);
-    }
-    let (first, recorded) = (first?, Step { responses: tape.responses(), ..step.clone() });
-    let result = step::result(assembly, lock, &recorded, |key| {
-        if !tape.used_network() {
-            return Ok(StepResult { varies: step.kept.is_some(), ..first });
+    inputs: &Digest,
+    secrets: &Secrets,
+) -> Result<(StepResult, Vec<Response>)> {
+    let tape_of = |known| Tape::new(assembly.machine, Mode::Recording, assembly.format, known, secrets.clone());
+    let run = |tape: &Tape| {
+        step_job::run(assembly, lock, step, inputs, tape, secrets).map(|result| (result, tape.responses()))
+    };
+    record::share(assembly.machine.store, &step.responses)?;
+    let tape = tape_of(&step.responses);
+    match run(&tape) {
+        // An index from before may not list what the step now wants.
+        Err(_) if tape.may_be_outdated() => {
+            tracing::warn!("the step {} fails with its earlier responses, so it is recorded anew", step.name);
+            run(&tape_of(&[]))
         }
-        tracing::info!("Recorded {} responses, and now replays them", recorded.responses.len());
-        let second = step::replay(assembly, lock, &recorded, key).context("the recording does not replay")?;
-        let differing = differences(machine.store, &first, &second)?;
-        if !differing.is_empty() {
-            let needs = if second.layer.is_some() { " without a bundle or the shared cache" } else { "" };
-            tracing::warn!(
-                "two runs of the step {} differ, so{needs} another machine will build another digest. \
-                 Have it fix or delete: {}",
-                step.name,
-                text::some_of(&differing, 20)
-            );
-        }
-        Ok(StepResult { varies: !differing.is_empty(), ..second })
-    })?;
-    Ok(Recording::of(recorded.responses, &result))
+        outcome => outcome,
+    }
 }
 
 fn differences(store: &Store, first: &StepResult, second: &StepResult) -> Result<Vec<String>> {

@@ -1,7 +1,7 @@
 //! Runs the commands of a step or a source build: its log, its results, and what a failure says.
 
 use std::fs::{File, Permissions};
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -15,6 +15,7 @@ use crate::format::Format;
 use crate::layer::Layer;
 use crate::machine::Machine;
 use crate::python::{Pin, repack};
+use crate::record::Secrets;
 use crate::sandbox::{Capture, INPUTS, Job, Sandbox};
 use crate::util::{Problem, files, progress::Task, text};
 
@@ -46,6 +47,8 @@ pub struct Script<'a> {
     pub capture: Option<Capture>,
     /// Whether its output is shown without `--verbose`.
     pub is_shown: bool,
+    /// What its log and the screen must not show.
+    pub secrets: Option<&'a Secrets>,
     /// Words in the log, in lower case, and what to advise for any of them.
     pub known_causes: &'a [(&'a [&'a str], String)],
     /// What to advise when it fails for no known reason.
@@ -92,11 +95,12 @@ impl Script<'_> {
             .chain(self.files)
             .try_for_each(|(name, content)| fs_err::write(folder.path().join(name), content))?;
         std::fs::remove_file(&log).ok();
-        fs_err::hard_link(folder.path().join("log"), &log)?;
+        let kept_log = fs_err::File::create(&log)?;
+        let output = folder.path().join("log");
 
         // The job's user may not be root.
         for path in files::list(folder.path()).iter().map(PathBuf::as_path).chain([folder.path()]) {
-            fs_err::set_permissions(path, Permissions::from_mode(if path.is_dir() { 0o777 } else { 0o666 }))?;
+            fs_err::set_permissions(path, Permissions::from_mode(0o777))?;
         }
         let mut job = job.clone().with_inputs(folder.path(), true);
         if !self.is_direct {
@@ -111,7 +115,7 @@ impl Script<'_> {
             job.command.splice(..0, ["/bin/sh", "-c", &shell, "sh"].map(str::to_owned));
         }
         job.timeout.take_if(|_| machine.debug_shell);
-        let to_log = || File::options().append(true).open(&log).map(Stdio::from);
+        let to_log = || File::options().append(true).open(&output).map(Stdio::from);
         let streams = if self.is_direct { Some([Stdio::null(), to_log()?, to_log()?]) } else { Sandbox::silent() };
         machine.sandbox.unpack(layers)?;
         let label = format!("Running {}", self.title);
@@ -122,9 +126,9 @@ impl Script<'_> {
         } else {
             Some(Task::start(&label, None))
         };
-        let (written, has_ended) = (File::open(&log)?, AtomicBool::new(false));
+        let (written, has_ended) = (File::open(&output)?, AtomicBool::new(false));
         let (code, layer) = std::thread::scope(|scope| {
-            scope.spawn(|| self.follow(written, &has_ended));
+            scope.spawn(|| self.follow(written, kept_log, &has_ended));
             let outcome =
                 machine.sandbox.run(layers, &job, self.capture.clone(), streams.filter(|_| !machine.debug_shell));
             has_ended.store(true, Ordering::Release);
@@ -137,7 +141,8 @@ impl Script<'_> {
         Ok(Results { folder, layer })
     }
 
-    fn follow(&self, log: File, has_ended: &AtomicBool) {
+    /// Copies what the job writes into `kept`, and shows it.
+    fn follow(&self, log: File, mut kept: impl Write, has_ended: &AtomicBool) {
         const LONGEST_LINE: usize = 1 << 16;
         let (mut log, mut line) = (BufReader::new(log), Vec::new());
         loop {
@@ -145,6 +150,9 @@ impl Script<'_> {
             let count = log.by_ref().take(LONGEST_LINE as u64).read_until(b'\n', &mut line).unwrap_or(0);
             if line.ends_with(b"\n") || line.len() >= LONGEST_LINE || (is_all_there && !line.is_empty()) {
                 let text = String::from_utf8_lossy(&line);
+                let text = self.secrets.map_or_else(|| text.to_string(), |secrets| secrets.hide(&text));
+                // On a full disk, the job itself fails with the better message.
+                kept.write_all(text.as_bytes()).ok();
                 // Of a progress bar, only its last state.
                 let text = text.trim_end().rsplit('\r').next().unwrap_or_default();
                 if self.is_shown {
@@ -182,7 +190,7 @@ impl Script<'_> {
         {
             hint
         } else if job.port.is_some() && NO_NETWORK.iter().any(|words| end.contains(words)) {
-            "only HTTP and HTTPS through the proxy in $https_proxy are recorded; sudo drops that variable unless it gets -E"
+            "only HTTP and HTTPS are recorded, over IPv4 and through the step's own name server"
         } else if NO_NETWORK.iter().any(|words| end.contains(words)) {
             "it tried to reach the network, which a build never has: give it `network = \"record\"`, or make what it downloads a [source.NAME], or one of its `apt` or `pip` tools"
         } else if code == Some(137) || end.contains("killed signal terminated program") {

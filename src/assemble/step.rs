@@ -1,35 +1,26 @@
 //! Carries out a `[[step]]`, or finds its result in the store.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::assembly::{Assembly, StepResult};
 use super::{step_job, transfers};
 use crate::layer::{Layer, list};
 use crate::lockfile::{Lock, Step};
+use crate::manifest::{Proof, Variable};
 use crate::python::Pin;
-use crate::record::{self, Response, Tape};
+use crate::record::{self, Mode, Response, Secrets, Tape};
 use crate::store::{Digest, Store};
+use crate::util::Problem;
 
 pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Result<()> {
-    let (machine, store) = (assembly.machine, assembly.machine.store);
-    let only = |layer| StepResult { layer: Some(layer), ..StepResult::default() };
-    let result = match (&step.copy, step.kept) {
-        (Some(copy), _) => {
-            only(transfers::layer(assembly, copy, false).with_context(|| format!("the step {}", step.name))?)
-        }
-        (_, Some(layer)) if machine.reuses_results && has_kept(store, &layer) => only(layer),
-        _ => result(assembly, lock, step, |key| replay(assembly, lock, step, key))?,
+    let store = assembly.machine.store;
+    let result = match &step.copy {
+        Some(copy) => only(transfers::layer(assembly, copy, false).with_context(|| format!("the step {}", step.name))?),
+        None => as_pinned(assembly, lock, step)?,
     };
-    if machine.reuses_results && step.kept.is_some_and(|kept| result.layer != Some(kept)) {
-        tracing::warn!(
-            "the step {} does not repeat, and the layer that was locked for it is not at hand, so this image has \
-             another digest. Build from a bundle or with the shared cache to get the locked one",
-            step.name
-        );
-    }
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     if store.shares_results() && step.responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
-        record::fetch_all(machine, &step.responses)?;
+        record::share(store, &step.responses)?;
     }
     // Many of a Dockerfile's lines change no file.
     let is_empty = |layer| anyhow::Ok(lock.image.is_like_docker() && list(store, layer)?.is_empty());
@@ -42,6 +33,102 @@ pub fn add(assembly: &mut Assembly, lock: &Lock, step: &Step, label: &str) -> Re
     }
     assembly.state.results.insert(step.name.clone(), result);
     Ok(())
+}
+
+fn only(layer: Layer) -> StepResult {
+    StepResult { layer: Some(layer), ..StepResult::default() }
+}
+
+/// The step's result, which must be the lock's if that has one for these inputs.
+fn as_pinned(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<StepResult> {
+    let machine = assembly.machine;
+    let inputs = inputs_of(assembly, lock, step)?;
+    let proof = step.proof.filter(|proof| proof.inputs == inputs);
+    // `--check` compares two builds itself, and names the files.
+    let is_bound = machine.reuses_results && !machine.grants.allows_other_digest;
+    // Format 2 has no proofs. Such a lock has been refused if the inputs of a kept layer can change.
+    let kept = step.kept.filter(|_| machine.reuses_results && (proof.is_some() || step.proof.is_none()));
+    match kept {
+        Some(layer) if has_kept(machine.store, &layer) => return Ok(only(layer)),
+        Some(_) if is_bound => {
+            bail!(not_as_pinned(step, "does not repeat, and the layer that was locked for it is not at hand"))
+        }
+        _ => {}
+    }
+    let is_pinned = |result: &StepResult| proof.is_none_or(|proof| result.digest().ok() == Some(proof.files));
+    let is_usable = |result: &StepResult| {
+        machine.reuses_results && is_stored(machine.store, result) && (!is_bound || is_pinned(result))
+    };
+    let secrets = match secrets_of(assembly, step, proof) {
+        Ok(secrets) => secrets,
+        Err(missing) => {
+            let stored = proof.and_then(|proof| machine.store.recall("step", &proof.files));
+            return stored.filter(is_usable).ok_or(missing);
+        }
+    };
+    let key = key_of(assembly, step, &inputs, &secrets)?;
+    let found = machine.store.look_up("step", &key, is_usable)?;
+    // A proven one has, just now or in `lock`.
+    if found.is_some() && proof.is_none() && !step.is_recorded() {
+        tracing::info!("The step {} has run before", step.name);
+    }
+    let result = match found {
+        Some(result) => result,
+        None => {
+            let result = replay(assembly, lock, step, &key, &secrets)?;
+            if is_pinned(&result) { machine.store.keep("step", &key, result)? } else { result }
+        }
+    };
+    if is_bound && !is_pinned(&result) {
+        let cause = if proof.is_some_and(|proof| proof.needs_secrets) { "its secrets, " } else { "" };
+        let what = format!(
+            "gave other files than when it was locked, so they depend on {cause}the day, the machine or chance"
+        );
+        bail!(not_as_pinned(step, &what));
+    }
+    if let Some(proof) = proof.filter(|proof| proof.needs_secrets && is_pinned(&result)) {
+        // For `run` and `verify`, which take no secrets.
+        machine.store.remember("step", &proof.files, &result)?;
+    }
+    Ok(result)
+}
+
+fn not_as_pinned(step: &Step, what: &str) -> Problem {
+    Problem::failed(format!("the step {} {what}", step.name)).hint(format!(
+        "build from a bundle or with the shared cache; pin what it gives now with `mlimg lock --upgrade {}`; \
+ or accept another image with --allow-other-digest",
+        step.name
+    ))
+}
+
+fn is_stored(store: &Store, result: &StepResult) -> bool {
+    let mut blobs = result.wheels.iter().map(Pin::blob).chain(result.layer.map(|layer| layer.blob));
+    result.outputs.is_stored(store) && blobs.all(|blob| store.has(&blob))
+}
+
+/// Stand-ins do only where `proof` says that they give the same files.
+fn secrets_of(assembly: &Assembly, step: &Step, proof: Option<Proof>) -> Result<Secrets> {
+    let is_enough = !assembly.format.records_unnoticed || proof.is_some_and(|proof| !proof.needs_secrets);
+    if is_enough { Ok(stand_ins(step)) } else { real_secrets(assembly, step) }
+}
+
+pub fn stand_ins(step: &Step) -> Secrets {
+    Secrets::stand_ins(step.secrets.iter().map(Variable::as_str))
+}
+
+pub fn real_secrets(assembly: &Assembly, step: &Step) -> Result<Secrets> {
+    let mut secrets = Secrets::default();
+    for name in step.secrets.iter().map(Variable::as_str) {
+        let Some(value) = assembly.machine.grants.secret(name) else {
+            let problem = Problem::usage(format!("the step {} needs the secret {name}", step.name));
+            bail!(
+                problem
+                    .hint(format!("pass `--secret id={name},src=FILE`; for a manifest, the variable {name} will do"))
+            );
+        };
+        secrets.add(name, value);
+    }
+    Ok(secrets)
 }
 
 /// Looks in the shared cache too, and offers it there. The lock may be anyone's, so no step's result is set by this.
@@ -62,37 +149,25 @@ pub fn inputs_of(assembly: &Assembly, lock: &Lock, step: &Step) -> Result<Digest
         mounts.collect::<Result<Vec<_>>>()?,
     );
     let said = (&step.run, step.cache, &step.wheels, &step.outputs, step.network, &step.secrets, lock.image.rules);
-    Digest::of_value(&(format.key(), files, step_job::job(assembly, lock, step)?, said))
+    // A lock holds this hash, so it must outlast changes to mlimg that leave the format alone.
+    let format = if format.records_unnoticed { format.number.to_string() } else { format.key() };
+    Digest::of_value(&(format, files, step_job::job(assembly, lock, step)?, said))
 }
 
-/// The one that the store has for the step's inputs and responses, else a new one from `make`, which gets the key.
-pub fn result(
-    assembly: &Assembly,
-    lock: &Lock,
-    step: &Step,
-    make: impl FnOnce(&Digest) -> Result<StepResult>,
-) -> Result<StepResult> {
-    let (machine, store) = (assembly.machine, assembly.machine.store);
-    let key = Digest::of_value(&(inputs_of(assembly, lock, step)?, &step.responses))?;
-    let is_usable = |result: &StepResult| {
-        let wheels = result.wheels.iter().map(Pin::blob);
-        let mut blobs = wheels.chain(result.layer.map(|layer| layer.blob));
-        let is_usable = machine.reuses_results && result.outputs.is_stored(store) && blobs.all(|blob| store.has(&blob));
-        // A recorded one has, just now or in `lock`.
-        if is_usable && !step.is_recorded() {
-            tracing::info!("The step {} has run before", step.name);
-        }
-        is_usable
-    };
-    store.memoize("step", &key, is_usable, || make(&key))
-}
-
-pub fn replay(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest) -> Result<StepResult> {
-    make_ready(assembly, lock, step)?;
-    if !step.responses.is_empty() {
-        record::fetch_all(assembly.machine, &step.responses).with_context(|| format!("the step {}", step.name))?;
+/// That of the step's result in the store.
+pub fn key_of(assembly: &Assembly, step: &Step, inputs: &Digest, secrets: &Secrets) -> Result<Digest> {
+    if assembly.format.records_unnoticed {
+        Digest::of_value(&(assembly.format.key(), inputs, &step.responses, secrets.digest()?))
+    } else {
+        Digest::of_value(&(inputs, &step.responses))
     }
-    step_job::run(assembly, lock, step, key, &Tape::replaying(assembly.machine, &step.responses))
+}
+
+pub fn replay(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, secrets: &Secrets) -> Result<StepResult> {
+    make_ready(assembly, lock, step)?;
+    record::fetch_ahead(assembly.machine, &step.responses).with_context(|| format!("the step {}", step.name))?;
+    let tape = Tape::new(assembly.machine, Mode::Replaying, assembly.format, &step.responses, secrets.clone());
+    step_job::run(assembly, lock, step, key, &tape, secrets)
 }
 
 /// Does for all the steps from `next` on whatever could otherwise fail between two of them.

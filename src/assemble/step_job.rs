@@ -15,8 +15,8 @@ use crate::format::{CACHES_OF_ANY_USER, EPOCH};
 use crate::lockfile::{Lock, Step};
 use crate::manifest::base_values::shell_of;
 use crate::python::sdist::TOOLS;
-use crate::record::{self, Access, Tape, stand_in};
-use crate::sandbox::{Caches, Capture, Job, Mount};
+use crate::record::{self, Access, Mode, Secrets, Tape, stand_in};
+use crate::sandbox::{Caches, Capture, Forbidden, Job, Mount};
 use crate::source::{self, Files};
 use crate::store::Digest;
 use crate::transfer::Transfer;
@@ -75,7 +75,7 @@ pub fn overlays(assembly: &Assembly, step: &Step) -> Result<Vec<PathBuf>> {
 }
 
 /// The step's own, and those that a container or the proxy would give it.
-fn mounts(assembly: &Assembly, lock: &Lock, step: &Step) -> Vec<Transfer> {
+fn mounts(assembly: &Assembly, lock: &Lock, step: &Step, mode: Mode) -> Vec<Transfer> {
     let file = |to: String, text: String| Transfer { to, text: Some(text), ..Transfer::default() };
     let stages = step.sources.iter().filter(|name| assembly.stages.contains_key(name));
     let mut all = Vec::from_iter(stages.map(|name| Transfer {
@@ -86,8 +86,9 @@ fn mounts(assembly: &Assembly, lock: &Lock, step: &Step) -> Vec<Transfer> {
     if (lock.image.is_like_docker() || step.is_recorded()) && assembly.tree.find("etc").is_some() {
         all.push(file("/etc/hosts".into(), "127.0.0.1 localhost mlimg\n::1 localhost\n".into()));
     }
-    if step.is_recorded() && assembly.tree.find(record::APT_FOLDER).is_some() {
-        all.push(file(format!("{}/zz-mlimg", record::APT_FOLDER), record::apt_settings()));
+    if step.is_recorded() {
+        let settings = record::settings_files(assembly.format, mode, &assembly.tree);
+        all.extend(settings.into_iter().map(|(path, text)| file(path, text)));
     }
     all.extend(step.mounts.iter().cloned());
     all
@@ -115,21 +116,33 @@ fn cache_globs(variables: &BTreeMap<String, String>) -> Vec<String> {
 }
 
 /// `tape` answers its requests, if it is a recorded step.
-pub fn run(assembly: &Assembly, lock: &Lock, step: &Step, key: &Digest, tape: &Tape) -> Result<StepResult> {
-    if !step.is_recorded() {
-        return run_with(assembly, lock, step, key, None);
-    }
-    let result = record::serve(tape, |access| run_with(assembly, lock, step, key, Some(access)))?;
-    tape.take_refusal().map_or(result, |refusal| Err(refusal.context(format!("the step {} failed", step.name))))
-}
-
-fn run_with(
+pub fn run(
     assembly: &Assembly,
     lock: &Lock,
     step: &Step,
     key: &Digest,
-    access: Option<&Access>,
+    tape: &Tape,
+    secrets: &Secrets,
 ) -> Result<StepResult> {
+    let run = Run { key, mode: tape.mode, secrets, access: None };
+    if !step.is_recorded() {
+        return run_with(assembly, lock, step, run);
+    }
+    let result = record::serve(tape, |access| run_with(assembly, lock, step, Run { access: Some(access), ..run }));
+    tape.verdict(&result).map_or(result, |refusal| Err(refusal.context(format!("the step {} failed", step.name))))
+}
+
+/// What differs between two runs of one step.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    key: &'a Digest,
+    mode: Mode,
+    secrets: &'a Secrets,
+    access: Option<&'a Access>,
+}
+
+fn run_with(assembly: &Assembly, lock: &Lock, step: &Step, run: Run) -> Result<StepResult> {
+    let Run { key, mode, secrets, access } = run;
     let Assembly { machine, format, ref image, ref tree, .. } = *assembly;
     let (store, is_like_docker) = (machine.store, lock.image.is_like_docker());
     let mut job = job(assembly, lock, step)?;
@@ -165,30 +178,42 @@ fn run_with(
     let has_own_epoch = job.environment.get("SOURCE_DATE_EPOCH") != Some(&EPOCH.to_string());
     capture.dates_bytecode = is_like_docker && !asks_for_hashes && !has_own_epoch;
     let mut layers = assembly.state.tools[&step.name].layers(image);
-    for mount in mounts(assembly, lock, step) {
+    for mount in mounts(assembly, lock, step, mode) {
+        // The layer has only the stand-in of a secret, as it is stored and shared.
         layers.push(transfers::layer(assembly, &mount, true)?);
         capture.skip.push(tree.resolve(&mount.to)?.into());
+        if let Some(value) = mount.text.and_then(|text| secrets.behind(&text)).filter(|_| format.records_unnoticed) {
+            job.secret_files.push((mount.to.into(), value.to_vec()));
+        }
     }
+    for value in job.environment.values_mut() {
+        *value = secrets.fill(value)?;
+    }
+    let forbidden = secrets.forbidden();
+    capture.forbidden.clone_from(&forbidden);
     if let Some(access) = access {
-        job.environment.extend(access.variables.clone());
-        job.port = Some(access.port.clone());
-        let secrets = step.secrets.iter().map(|name| (stand_in(name.as_str()), format!("the secret {name}")));
-        capture.forbidden = secrets.chain([(access.mark.clone(), "the proxy's certificate".into())]).collect();
+        access.give_to(&mut job, format, tree);
+        capture
+            .forbidden
+            .push(Forbidden { bytes: access.certificate.mark().into(), what: "the proxy's certificate".into() });
+        capture.authority = Some(access.certificate.clone());
     }
+    let files_of_proxy = Vec::from_iter(access.iter().flat_map(|access| access.files()));
+    let too_large =
+        "the Hub's client takes a file above 50 GB only through Xet, which is not recorded; use [model] for it";
     let script = Script {
         title: format!("the step {}", step.name),
         slug: format!("{slug}-{}", key.short()),
         run: step.run.clone().unwrap_or_else(|| job.command.join(" ")),
         is_direct: !lock.uses_bash(step),
-        files: &Vec::from_iter(
-            access.iter().flat_map(|access| &access.files).map(|(name, text)| (*name, text.as_str())),
-        ),
+        files: &Vec::from_iter(files_of_proxy.iter().map(|(name, text)| (*name, text.as_str()))),
         wheels: &step.wheels,
         outputs: &step.outputs,
         capture: step.makes_a_layer().then_some(capture),
         is_shown: true,
+        secrets: Some(secrets),
+        known_causes: &[(&["too large to be downloaded using the regular download method"], too_large.into())],
         hint: "the next build starts from this step".into(),
-        ..Script::default()
     };
     assembly.clock.map(Clock::wait_until_past).transpose()?;
     let results = script.run(machine, format, &layers, &job)?;
@@ -197,9 +222,12 @@ fn run_with(
         anyhow::ensure!(wheels.is_empty() == step.wheels.is_empty(), "its `wheels` match no .whl file");
         let outputs = match step.outputs.is_empty() {
             true => Files::default(),
+            false if let Some(found) = Forbidden::first_in(&forbidden, results.open("outputs.tar")?)? => {
+                bail!(found.refusal("one of its outputs"))
+            }
             false => source::unpack(store, results.open("outputs.tar")?, "its outputs")?,
         };
-        Ok(StepResult { layer: results.layer, wheels, outputs, varies: false })
+        Ok(StepResult { layer: results.layer, wheels, outputs })
     };
     collect().with_context(|| format!("cannot use what the step {} made", step.name))
 }

@@ -43,7 +43,7 @@ pub fn install(
     let Settled { deleted, layouts, .. } = settled;
     let compiles = plan.bytecode && layouts.iter().any(|layout| layout.sources().next().is_some());
     let compiler =
-        compiles.then(|| Compiler::new(machine, *format, image, *interpreter_top, &plan.python)).transpose()?;
+        compiles.then(|| Compiler::new(machine, *format, image, tree, *interpreter_top, &plan.python)).transpose()?;
     let by_name: BTreeMap<_, _> = layouts.iter().map(|layout| (&layout.name, layout)).collect();
     let to_write = groups.iter().map(|pins| Group {
         label: text::some_of(&Vec::from_iter(pins.iter().map(|pin| format!("{}=={}", pin.name, pin.version))), 2),

@@ -21,11 +21,14 @@ pub fn build(machine: &Machine, lock: &Lock, folder: &Path, user: Option<&Replac
     lock.pin_local_files(folder)?;
     // With a shared cache each result is gone through, so that the cache gets it.
     let is_shared = machine.store.shares_results();
-    // The earlier image may have been made without the layer that the lock keeps for a step.
-    let varies = lock.with_stages().into_iter().flat_map(|stage| &stage.steps).any(|step| step.kept.is_some());
-    let is_usable = |digest: &Digest| {
-        machine.reuses_results && !is_shared && !varies && Image::find(machine.store, digest).is_some()
-    };
     let make = || assemble::image(machine, &lock, folder, user)?.save(machine.store);
-    machine.store.memoize("image", &(lock.for_embedding(), user), is_usable, make)
+    // Such an image may not be the lock's.
+    if !machine.reuses_results || machine.grants.allows_other_digest {
+        return make();
+    }
+    // An earlier release may have made the image without a kept layer, and a secret may be another by now.
+    let mut steps = lock.with_stages().into_iter().flat_map(|stage| &stage.steps);
+    let varies = steps.any(|step| step.kept.is_some() || step.proof.is_some_and(|proof| proof.needs_secrets));
+    let is_usable = |digest: &Digest| !is_shared && !varies && Image::find(machine.store, digest).is_some();
+    machine.store.memoize("image", &(lock.portable(), user), is_usable, make)
 }

@@ -8,6 +8,7 @@ use oci_spec::distribution::Reference;
 use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
 use crate::accounts::Replacement;
+use crate::grants::Grants;
 
 use crate::machine::Machine;
 use crate::workflow::build::{Output, Request};
@@ -44,6 +45,9 @@ pub struct Arguments {
     /// Fail if the manifest's lock is missing or stale
     #[arg(long)]
     locked: bool,
+    /// Go on if a step gives other files than its lock pins, or its kept layer is not at hand
+    #[arg(long)]
+    allow_other_digest: bool,
     /// Use only what is in the store or in local files
     #[arg(long)]
     offline: bool,
@@ -61,6 +65,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    pub fn grants(&self) -> Result<Grants> {
+        Ok(Grants { allows_other_digest: self.allow_other_digest, ..self.docker.grants.grants()? })
+    }
+
     pub fn is_offline(&self) -> bool {
         self.offline || (self.bundle.is_some() && self.push.is_empty())
     }

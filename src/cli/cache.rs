@@ -9,17 +9,20 @@ use serde_json::json;
 use super::Options;
 use crate::machine::Machine;
 use crate::store::PARTS;
-use crate::workflow::cache;
+use crate::workflow::cache::{self, Pruning};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Show where the store is, and what takes its space
     Info,
-    /// Remove what is old, but for the latest image of each name and the results of steps
+    /// Remove what is old, but for the latest image of each name, the results of steps, and recorded responses
     Prune {
         /// Keep what was stored in so many days
         #[arg(long, value_name = "DAYS", default_value = "7")]
         keep_days: u16,
+        /// Also remove the responses of locks that have since been changed, moved or deleted
+        #[arg(long, conflicts_with = "all")]
+        recordings: bool,
         /// Remove everything
         #[arg(long, conflicts_with = "keep_days")]
         all: bool,
@@ -44,8 +47,13 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
                 format!("{}, with {} free{rows}", root.display(), HumanBytes(free)),
             );
         }
-        Action::Prune { keep_days, all } => {
-            let removed = cache::prune(machine, (!all).then_some(keep_days))?;
+        Action::Prune { keep_days, recordings, all } => {
+            let pruning = match (all, recordings) {
+                (true, _) => Pruning::Everything,
+                (_, true) => Pruning::WithRecordings(keep_days),
+                _ => Pruning::Routine(keep_days),
+            };
+            let removed = cache::prune(machine, pruning)?;
             options.show(json!({"removed": removed}), format!("Removed {}", HumanBytes(removed)));
         }
         Action::Check => {

@@ -1,7 +1,7 @@
 //! `mlimg init`
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde_json::json;
@@ -37,7 +37,7 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
     }
     let (texts, notes): (BTreeMap<_, _>, _) = match arguments.from.as_deref() {
         Some(from) if place::is_dockerfile(from) || import::has_from(from) => {
-            let imported = Dockerfile::new(from, Some(&given), None, Path::new("."), None).import(path)?;
+            let imported = Dockerfile::new(from, &given, None).into_files(path)?;
             (imported.all.into_iter().map(|(path, stage)| (path, stage.text)).collect(), Vec::new())
         }
         None if given.target.is_some() || !given.arguments.is_empty() => {

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use super::docker_flags::DockerArguments;
 use super::{Options, print};
 use crate::image::Platform;
-use crate::lockfile::{self, place};
+use crate::lockfile::place;
 use crate::machine::Machine;
 use crate::resolve::Upgrade;
 use crate::util::Problem;
+use crate::workflow::dockerfiles::Flags;
 use crate::workflow::locks::Project;
 
 #[derive(clap::Args)]
@@ -32,7 +33,7 @@ pub struct Arguments {
     #[arg(long)]
     platform: Option<Platform>,
     #[command(flatten)]
-    docker: DockerArguments,
+    pub docker: DockerArguments,
 }
 
 impl Arguments {
@@ -54,14 +55,16 @@ impl Arguments {
         Ok((manifests, if names.iter().any(String::is_empty) { Upgrade::All } else { Upgrade::Named(names) }))
     }
 
-    fn lock(&self, machine: &Machine, manifest: &Path, upgrade: Upgrade, options: &Options) -> Result<Value> {
+    fn lock(&self, machine: &Machine, manifest: &Path, upgrade: &Upgrade, options: &Options) -> Result<Value> {
         let path = self.output.clone().unwrap_or_else(|| place::of_manifest(manifest, self.platform));
-        let project = Project::open(manifest, path, Some(&self.docker.given()?), self.platform)?;
-        let lock = match self.check {
-            true => project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?,
-            false => project.update(machine, upgrade, self.platform)?,
+        let project = Project::open(machine, manifest, path, Flags::Given(&self.docker.given()?), self.platform)?;
+        let (changes, changed) = if self.check {
+            project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?;
+            (Vec::new(), false)
+        } else {
+            let updated = project.update(machine, upgrade, self.platform)?;
+            (updated.changes, updated.is_new)
         };
-        let (changes, changed) = (lockfile::changes(project.lock.as_ref(), &lock), project.lock != Some(lock));
         changes.iter().filter(|_| !options.json).for_each(print);
         if !changed {
             tracing::info!("{} is up to date", project.path.display());
@@ -73,8 +76,8 @@ impl Arguments {
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let (manifests, upgrade) = arguments.manifests_and_upgrade()?;
     let (result, code) = match &manifests[..] {
-        [only] => (arguments.lock(machine, only, upgrade, options)?, 0),
-        _ => each(&manifests, |manifest| arguments.lock(machine, manifest, upgrade.clone(), options)),
+        [only] => (arguments.lock(machine, only, &upgrade, options)?, 0),
+        _ => each(&manifests, |manifest| arguments.lock(machine, manifest, &upgrade, options)),
     };
     if options.json {
         print(result);

@@ -6,6 +6,7 @@ mod cache;
 mod diff;
 mod docker_flags;
 mod gpus;
+mod grants;
 mod images;
 mod init;
 mod inspect;
@@ -21,12 +22,13 @@ use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
+use crate::grants::Grants;
 use crate::machine::Machine;
 use crate::store::Store;
 use crate::util::settings::{self, Settings};
@@ -142,8 +144,17 @@ fn execute(cli: &Cli) -> Result<u8> {
     store.set_limit(settings.store_limit.filter(|_| !matches!(cli.command, Command::Cache(_))).map(|size| size.0));
     let workers = cli.options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     let offline = matches!(&cli.command, Command::Build(arguments) if arguments.is_offline());
+    // Once, as a secret may come from a pipe.
+    let grants = match &cli.command {
+        Command::Build(arguments) => arguments.grants()?,
+        Command::Lock(arguments) => arguments.docker.grants.grants()?,
+        Command::Outdated(arguments) => arguments.grants.grants()?,
+        _ => Grants::default(),
+    };
+    let grants = Arc::new(grants);
     let result = store.retry_if_damaged(workers, || {
         let machine = &mut Machine::new(&store, settings.clone(), workers, offline);
+        machine.grants = grants.clone();
         if let Err(error) = machine.sandbox.sweep() {
             tracing::debug!("cannot remove what an earlier run left: {error:#}");
         }

@@ -5,10 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
+use super::docker_flags::BuildArguments;
+use super::grants::GrantArguments;
 use super::{Options, lock, print};
 use crate::image::Platform;
 use crate::lockfile::place;
 use crate::machine::Machine;
+use crate::workflow::dockerfiles::Flags;
 use crate::workflow::locks::Project;
 
 #[derive(clap::Args)]
@@ -19,13 +22,18 @@ pub struct Arguments {
     /// Look at the lock for this platform, NAME.ARCH.lock
     #[arg(long)]
     platform: Option<Platform>,
+    #[command(flatten)]
+    values: BuildArguments,
+    #[command(flatten)]
+    pub grants: GrantArguments,
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let mut is_any_outdated = false;
     let (results, code) = lock::each(&arguments.manifests, |manifest| {
-        let project =
-            Project::open(manifest, place::of_manifest(manifest, arguments.platform), None, arguments.platform)?;
+        let path = place::of_manifest(manifest, arguments.platform);
+        let values = arguments.values.build_arguments();
+        let project = Project::open(machine, manifest, path, Flags::Locked(&values), arguments.platform)?;
         let (changes, is_stale) = (project.upgrades(machine, arguments.platform)?, project.fresh_lock().is_err());
         let (lock, outdated) = (project.path.to_string_lossy(), is_stale || !changes.is_empty());
         is_any_outdated |= outdated;

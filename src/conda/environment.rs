@@ -1,10 +1,10 @@
 //! What a user asks of conda: specs, an `environment.yml`, or a `pixi.lock`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rattler_conda_types::{MatchSpec, PackageRecord, ParseStrictness};
 use rattler_lock::{LockFile, PypiPackageData, UrlOrPath};
 use serde::Deserialize;
@@ -15,6 +15,8 @@ use crate::python::index::Listing;
 use crate::python::project::Locked;
 use crate::store::Digest;
 use crate::util::{Problem, WebUrl, files, serde_as_text, text};
+
+const MOST_BRACKETS: usize = 32;
 
 /// Such as `numpy>=2` or `nvidia::cuda-nvcc=12.8`.
 #[derive(Debug, Clone, derive_more::Display)]
@@ -32,6 +34,8 @@ impl FromStr for Spec {
         let (channel, rest) =
             text.trim().rsplit_once("::").map_or((None, text), |(channel, rest)| (Some(channel), rest));
         let invalid = || format!("`{}` is not a conda package's name with its versions", text::redact(text));
+        // The parser takes a level of the stack for each.
+        ensure!(rest.matches('(').count() <= MOST_BRACKETS, "a conda package has more than {MOST_BRACKETS} brackets");
         let matcher = MatchSpec::from_str(rest, ParseStrictness::Lenient).with_context(invalid)?;
         let name = matcher.name.as_exact().filter(|_| matcher.url.is_none() && matcher.channel.is_none());
         let name = name.with_context(invalid)?.as_normalized().to_owned();
@@ -46,6 +50,8 @@ serde_as_text!(Spec);
 #[derive(Default)]
 pub struct Environment {
     pub channels: Vec<Channel>,
+    /// Whether it lists `nodefaults`.
+    pub has_only_its_channels: bool,
     pub specs: Vec<Spec>,
     pub variables: BTreeMap<String, String>,
     /// Lines of a requirements file.
@@ -86,7 +92,8 @@ impl Environment {
         let named = file.channels.unwrap_or_default();
         let channels = named.iter().filter(|name| *name != "nodefaults").map(|name| name.parse());
         let (channels, variables) = (channels.collect::<Result<_>>()?, file.variables.unwrap_or_default());
-        let mut all = Self { channels, variables, ..Self::default() };
+        let has_only_its_channels = named.iter().any(|name| name == "nodefaults");
+        let mut all = Self { channels, has_only_its_channels, variables, ..Self::default() };
         for dependency in file.dependencies.into_iter().flatten() {
             match dependency {
                 Dependency::Conda(spec) => all.specs.push(spec.parse()?),
@@ -103,6 +110,16 @@ impl Environment {
     }
 
     fn of_pixi(content: &str, folder: &Path, name: &str, subdir: &str) -> Result<Self> {
+        // Its reader copies an anchor's value for each alias, without limit.
+        let marked = |sign| {
+            let words = content.split(|letter: char| letter.is_whitespace() || "[]{},:".contains(letter));
+            words.filter_map(move |word| word.strip_prefix(sign)).filter(|name| !name.is_empty())
+        };
+        let anchors: BTreeSet<_> = marked('&').collect();
+        ensure!(
+            !marked('*').any(|name| anchors.contains(name)),
+            "it has YAML aliases, which pixi never writes; run `pixi lock`"
+        );
         let file = LockFile::from_str_with_base_directory(content, Some(&std::path::absolute(folder)?))?;
         let Some(environment) = file.environment(name) else {
             let names = text::join(file.environments().map(|(name, _)| name), ", ");

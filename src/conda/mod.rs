@@ -16,4 +16,4 @@ pub use environment::{Environment, Spec};
 pub use install::layer;
 pub use layout::settle;
 pub use plan::{Pin, Plan, fetch_all};
-pub use solve::{Request, installed_in, solve, subdir};
+pub use solve::{Request, installed_in, pinned_in, solve, subdir};

@@ -1,16 +1,18 @@
 //! What the lock records of conda packages, and fetching them by that record.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use rattler_conda_types::PackageRecord;
 use serde::{Deserialize, Serialize};
 
 use super::Channel;
+use super::repodata::Repodata;
 use crate::http::Download;
 use crate::machine::Machine;
 use crate::store::{Blob, Digest, PARALLEL_TRANSFERS, bare_digest};
-use crate::util::{AbsolutePath, is_default, parallel};
+use crate::util::{AbsolutePath, WebUrl, held, is_default, parallel};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -114,7 +116,18 @@ fn download(machine: &Machine, channel: &Channel, subdir: &str, file: &Download)
     let path = format!("{subdir}/{}", file.label);
     ensure!(!path.contains(".."), "{path} leads out of its channel");
     machine.http.require_network()?;
-    file.get(&machine.http, machine.store, &channel.address(&machine.settings)?.below(&path)?)
+    let get = |url| file.get(&machine.http, machine.store, &url);
+    get(channel.address(&machine.settings)?.below(&path)?).or_else(|error| match moved(machine, channel, subdir) {
+        Some(folder) => get(folder.below(file.label)?),
+        None => Err(error),
+    })
+}
+
+/// Where a channel says that its files are. It is asked here and not locked, as a mirror has another answer.
+fn moved(machine: &Machine, channel: &Channel, subdir: &str) -> Option<WebUrl> {
+    static KNOWN: Mutex<BTreeMap<String, Option<WebUrl>>> = Mutex::new(BTreeMap::new());
+    let ask = || Repodata::fetch(machine, channel, subdir).ok()??.base_url;
+    held(&KNOWN).entry(format!("{channel}/{subdir}")).or_insert_with(ask).clone()
 }
 
 pub fn fetch_all(machine: &Machine, pins: &[Pin]) -> Result<()> {

@@ -19,11 +19,14 @@ use super::Channel;
 use crate::http;
 use crate::layer::decompress;
 use crate::machine::Machine;
+use crate::util::WebUrl;
 use crate::util::progress::Task;
 
 pub struct Repodata {
     channel: Channel,
     subdir: String,
+    /// Where the files are, if not beside the list.
+    pub base_url: Option<WebUrl>,
     file: File,
     /// For each name, the offsets and lengths of its lines: a file's name, a space, and its record.
     places: HashMap<String, Vec<(u64, usize)>>,
@@ -52,12 +55,13 @@ impl Repodata {
             let task = Task::start(&format!("Reading {channel}/{subdir}"), reply.content_length());
             let content = BufReader::new(decompress(task.watch(http::successful(reply, &url)?))?);
             let lines = BufWriter::new(machine.store.temporary_file()?.into_file());
-            let mut index = Index { lines, length: 0, places: HashMap::new() };
+            let mut index = Index { lines, length: 0, places: HashMap::new(), base_url: None };
             serde_json::Deserializer::from_reader(content)
-                .deserialize_map(Table { index: &mut index, is_top: true })
+                .deserialize_map(Table { index: &mut index, level: Level::Document })
                 .with_context(|| format!("cannot read {url}"))?;
             let (channel, subdir) = (channel.clone(), subdir.to_owned());
-            return Ok(Some(Self { channel, subdir, file: index.lines.into_inner()?, places: index.places }));
+            let base_url = index.base_url.map(|text| WebUrl::foreign(url.url().join(&text)?.as_str())).transpose()?;
+            return Ok(Some(Self { channel, subdir, base_url, file: index.lines.into_inner()?, places: index.places }));
         }
         Ok(None)
     }
@@ -85,13 +89,27 @@ impl Repodata {
 struct Index {
     lines: BufWriter<File>,
     length: u64,
+    base_url: Option<String>,
     places: HashMap<String, Vec<(u64, usize)>>,
 }
 
-/// The document, or one of its tables of packages.
+#[derive(serde::Deserialize)]
+struct Info {
+    base_url: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Level {
+    Document,
+    /// The `v3` table, which has one for each kind of archive.
+    Kinds,
+    /// By their files' names, less this ending.
+    Packages(&'static str),
+}
+
 struct Table<'a> {
     index: &'a mut Index,
-    is_top: bool,
+    level: Level,
 }
 
 impl<'de> DeserializeSeed<'de> for Table<'_> {
@@ -112,11 +130,18 @@ impl<'de> Visitor<'de> for Table<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         let index = self.index;
         while let Some(key) = map.next_key::<String>()? {
-            match (self.is_top, key.as_str()) {
-                (true, "packages" | "packages.conda") => map.next_value_seed(Table { index, is_top: false })?,
-                (true, _) => drop(map.next_value::<IgnoredAny>()?),
-                (false, file) => {
-                    let line = format!("{file} {}", map.next_value::<Box<RawValue>>()?);
+            let mut enter = |level| map.next_value_seed(Table { index, level });
+            match (self.level, key.as_str()) {
+                (Level::Document, "packages" | "packages.conda") => enter(Level::Packages(""))?,
+                (Level::Document, "v3") => enter(Level::Kinds)?,
+                (Level::Kinds, "conda") => enter(Level::Packages(".conda"))?,
+                (Level::Kinds, "tar.bz2") => enter(Level::Packages(".tar.bz2"))?,
+                (Level::Document, "info") => {
+                    index.base_url = map.next_value::<Option<Info>>()?.and_then(|it| it.base_url)
+                }
+                (Level::Document | Level::Kinds, _) => drop(map.next_value::<IgnoredAny>()?),
+                (Level::Packages(ending), file) => {
+                    let line = format!("{file}{ending} {}", map.next_value::<Box<RawValue>>()?);
                     index.lines.write_all(line.as_bytes()).map_err(A::Error::custom)?;
                     let name = file.rsplitn(3, '-').last().unwrap_or_default().to_lowercase();
                     index.places.entry(name).or_default().push((index.length, line.len()));

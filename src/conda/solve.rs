@@ -48,6 +48,20 @@ pub fn installed_in(store: &Store, layers: &[Layer], tree: &Tree, prefix: &str) 
     Ok(found)
 }
 
+/// What `conda-meta/pinned` holds the base's packages to.
+pub fn pinned_in(store: &Store, layers: &[Layer], tree: &Tree, prefix: &str) -> Result<Vec<Spec>> {
+    let (path, mut pins) = (tree.resolve(&format!("{prefix}/conda-meta/pinned"))?, Vec::new());
+    layer::read_files(store, layers, tree.get(&path).map(|_| path.clone()).into_iter().collect(), |path, content| {
+        for line in std::io::read_to_string(content)?.lines().map(str::trim) {
+            if !line.is_empty() && !line.starts_with('#') {
+                pins.push(line.parse().with_context(|| format!("cannot understand the base's /{path}"))?);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(pins)
+}
+
 pub struct Request<'a> {
     pub platform: Platform,
     /// The first that has a name supplies it, if that can be solved.

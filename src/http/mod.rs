@@ -20,7 +20,16 @@ use crate::util::settings::Settings;
 use crate::util::{Login, Problem, WebUrl, held, text};
 pub use download::{Download, Joined, range_header, starts_at};
 
-const ATTEMPTS: u32 = 4;
+pub const ATTEMPTS: u32 = 4;
+/// The Hub counts requests in windows of five minutes.
+const LONGEST_WINDOW: Duration = Duration::from_mins(5);
+
+/// Whether a request may have this machine's login for its host.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Logins {
+    Lent,
+    Withheld,
+}
 
 pub struct Http {
     mirrors: BTreeMap<WebUrl, WebUrl>,
@@ -143,7 +152,14 @@ impl Http {
     }
 
     /// A step's request or one for the Hub, through the mirrors. It follows no redirect, and reaches no link-local address.
-    pub fn relay(&self, method: &Method, asked: &WebUrl, headers: &HeaderMap, body: &[u8]) -> Result<Response> {
+    pub fn relay(
+        &self,
+        method: &Method,
+        asked: &WebUrl,
+        headers: &HeaderMap,
+        body: &[u8],
+        logins: Logins,
+    ) -> Result<Response> {
         let url = self.mirrored(asked)?;
         let address = url.url().host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
         address.into_iter().try_for_each(guard::check)?;
@@ -153,8 +169,8 @@ impl Http {
                 .dns_resolver(std::sync::Arc::new(guard::Resolver))
         };
         // This machine's logins are for reading, so a step cannot publish with them.
-        let reads = [Method::GET, Method::HEAD].contains(method) || url.url().path().ends_with("/git-upload-pack");
-        let login = login_for(&url).filter(|_| reads && !headers.contains_key(AUTHORIZATION));
+        let reads = only_reads(method, url.url());
+        let login = login_for(&url).filter(|_| logins == Logins::Lent && reads && !headers.contains_key(AUTHORIZATION));
         let request = |_: &Client| {
             let request = self.client(&self.relaying, start)?.request(method.clone(), url.url().clone());
             let request = request.headers(headers.clone());
@@ -181,6 +197,11 @@ impl Http {
         }
         Ok(url.clone())
     }
+}
+
+/// Whether a request changes nothing on its server, and so may be sent again.
+pub fn only_reads(method: &Method, url: &url::Url) -> bool {
+    [Method::GET, Method::HEAD].contains(method) || url.path().ends_with("/git-upload-pack")
 }
 
 /// Sends until `is_worth_repeating`, which is told the attempt's number, says no.
@@ -222,10 +243,22 @@ pub fn pause(attempt: u32, reply: Option<&Response>) {
         };
         text.parse().ok().map(Duration::from_secs).or_else(until)
     });
-    std::thread::sleep(asked.unwrap_or(back_off(attempt)).min(Duration::from_secs(60)));
+    let usual = asked.unwrap_or(back_off(attempt)).min(Duration::from_secs(60));
+    let window = reply.filter(|reply| reply.status() == StatusCode::TOO_MANY_REQUESTS).and_then(rest_of_window);
+    if let Some(window) = window {
+        tracing::info!("A server limits how often it is asked, so mlimg waits {} s", window.as_secs());
+    }
+    std::thread::sleep(window.unwrap_or_default().max(usual));
 }
 
-fn back_off(attempt: u32) -> Duration {
+/// From a header such as `RateLimit: "api";r=0;t=10`.
+fn rest_of_window(reply: &Response) -> Option<Duration> {
+    let header = reply.headers().get("ratelimit")?.to_str().ok()?;
+    let seconds = header.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")?.parse().ok())?;
+    Some(Duration::from_secs(seconds).min(LONGEST_WINDOW))
+}
+
+pub fn back_off(attempt: u32) -> Duration {
     let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(125)).with_jitter().without_max_times();
     delays.build().nth(attempt as usize).unwrap_or_default()
 }

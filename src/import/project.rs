@@ -8,7 +8,7 @@ use super::draft::{Copy, Draft};
 use crate::conda::{Environment, subdir};
 use crate::image::Platform;
 use crate::python::project::{Followed, Pyproject};
-use crate::util::{files, text};
+use crate::util::files;
 
 const CODE: &str = "/app";
 
@@ -19,15 +19,17 @@ pub fn read_project(path: &Path, folder: &Path, draft: &mut Draft) -> Result<()>
     let is_lock_alone = name.starts_with("pylock.") && (name != "pylock.toml" || !root.join("pyproject.toml").exists());
     let relative = files::relative_to(folder, if is_lock_alone { path } else { &root })?.display().to_string();
     if !is_lock_alone && !Pyproject::read(&root)?.is_package() {
-        let ignored = text::read(&root.join(".gitignore")).unwrap_or_default();
-        let ignored = ignored.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let exclude = ignored.chain([".env", ".venv/", "__pycache__/"]).map(str::to_owned).collect();
-
-        draft.copies.push(Copy { from: relative.clone(), to: CODE.into(), exclude, late: true, pin: false });
+        draft.copies.push(Copy {
+            from: relative.clone(),
+            to: CODE.into(),
+            exclude: Vec::new(),
+            late: true,
+            pin: false,
+        });
         draft.image.workdir = Some(CODE.into());
-        draft
-            .notes
-            .push(format!("the project is no package, so its files are copied to {CODE}; check the copy's `exclude`"));
+        draft.notes.push(format!(
+            "the project is no package, so its files are copied to {CODE}, less what its ignore files name"
+        ));
     }
     draft.pip.project = Some(relative);
     Ok(())

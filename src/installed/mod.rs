@@ -1,5 +1,8 @@
 //! What an image holds, read from its layers' listings and its own lock. Nothing is run.
 
+mod apk;
+mod rpm;
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -13,6 +16,20 @@ use crate::plan::{self, Operation};
 use crate::python::PackageName;
 use crate::store::Store;
 
+/// One of rpm's or apk's.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct SystemPackage {
+    /// `rpm` or `apk`.
+    pub kind: &'static str,
+    pub name: String,
+    pub version: String,
+    pub epoch: String,
+    pub architecture: String,
+    /// The file of an RPM's source, or the name of an apk's.
+    pub source: String,
+    pub licence: Option<String>,
+}
+
 pub struct Contents {
     pub lock: Option<Lock>,
     /// Whether the lock names all that went into the image. A newer mlimg's may not, nor that of a base.
@@ -20,6 +37,7 @@ pub struct Contents {
     /// The `ID` and `VERSION_ID` of os-release.
     pub system: Option<(String, String)>,
     pub debs: BTreeMap<String, apt::Installed>,
+    pub other_packages: Vec<SystemPackage>,
     /// Each Python distribution's name and version, with the folder that has it.
     pub python: BTreeMap<(PackageName, String), String>,
     /// Each conda package's name, version and build, with the prefix that has it.
@@ -53,7 +71,11 @@ impl Contents {
             let stated = tree.licences(&format!("usr/share/doc/{name}/copyright"));
             licences.insert(("deb", name.to_owned(), deb.version.clone()), stated);
         }
+        let mut other_packages = rpm::packages(store, &image.layers, &tree)?;
+        other_packages.extend(apk::packages(store, &tree)?);
+        other_packages.sort();
         Ok(Self {
+            other_packages,
             licences,
             lock_is_complete: own.is_some(),
             system: field("ID=").map(|id| (id, field("VERSION_ID=").unwrap_or_default())),

@@ -107,6 +107,18 @@ impl Tree {
         newest
     }
 
+    /// The absolute paths of all that has this name.
+    pub fn paths_named(&self, name: &str) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        let mut todo = vec![(PathBuf::from("/"), &self.root)];
+        while let Some((folder, node)) = todo.pop() {
+            found.extend(node.children.contains_key(name).then(|| folder.join(name)));
+            let folders = node.children.iter().filter(|(_, child)| !child.children.is_empty());
+            todo.extend(folders.map(|(name, child)| (folder.join(&**name), child)));
+        }
+        found
+    }
+
     /// Follows no links.
     pub fn get(&self, path: &str) -> Option<&Node> {
         parts(path).try_fold(&self.root, |node, part| node.children.get(part))

@@ -62,7 +62,9 @@ fn facts(lock: &Lock) -> BTreeMap<(u8, &'static str, String), String> {
         facts.entry((5, "copy", copy.to.to_string())).or_default().push_str(&hash);
     }
     for step in &lock.steps {
-        let hash = Digest::of_value(&step.with_tools((), ())).map(|digest| digest.short()).unwrap_or_default();
+        // The hash of its inputs moves with any file below it.
+        let own = crate::manifest::Step { proof: None, ..step.with_tools((), ()) };
+        let hash = Digest::of_value(&own).map(|digest| digest.short()).unwrap_or_default();
         let count = step.responses.len();
         facts.insert(
             (6, "step", step.name.to_string()),

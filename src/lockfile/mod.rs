@@ -1,10 +1,13 @@
 //! The lockfile: every choice, and all that a build needs.
 
+mod arguments;
 mod changes;
 mod embedded;
+mod forms;
 #[cfg(test)]
 mod freshness_tests;
 mod frozen;
+mod known_wrong;
 mod logins;
 mod own_code;
 pub mod place;
@@ -24,10 +27,11 @@ use crate::accounts::User;
 use crate::format::Format;
 use crate::image::{Location, Platform};
 use crate::manifest::{self, Copy, DockerFlags, ImageName, ImageSettings, Run, Variable, Verify};
-use crate::source::{self, Name, Place};
+use crate::source::{self, Name};
 use crate::store::{Blob, Digest};
 use crate::util::{Problem, files, is_default, text};
 use crate::{apt, conda, model, python};
+pub use arguments::Masks;
 pub use changes::changes;
 pub use embedded::{EMBEDDED, Embedded};
 use frozen::Released;
@@ -44,6 +48,9 @@ pub struct Lock {
     version: u32,
     format: Format,
     pub manifest: Option<ManifestStamp>,
+    /// The values of a Dockerfile's build arguments. Of all that is written, only a bundle has them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub arguments: BTreeMap<String, String>,
     /// With its name and platform set, and its variables expanded.
     pub image: ImageSettings,
     pub base: Base,
@@ -178,13 +185,14 @@ impl Lock {
     }
 
     /// Whether its version has a key for all that it holds.
-    pub fn fits_its_version(&self) -> Result<bool> {
+    fn fits_its_version(&self) -> Result<bool> {
         let value = toml::Value::try_from(self)?;
         Ok(Released::numbered(self.version).is_none_or(|version| version.holds(&value)))
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
         let content = format!("# Written by `mlimg lock`. Edit the manifest, not this file.\n{}", self.to_toml()?);
+        logins::refuse_tokens(&toml::Table::try_from(self)?)?;
         files::write_atomically(path, |file| {
             file.write_all(content.as_bytes())?;
             if file.metadata()?.is_file() {
@@ -201,29 +209,9 @@ impl Lock {
         }
     }
 
-    /// Without local paths, and without what only serves locking again or finding files.
-    pub fn for_embedding(&self) -> Self {
-        let mut lock = Self { manifest: None, ..self.clone() };
-        lock.base.image.take_if(|location| matches!(location, Location::File(_)));
-        let recipes = lock.recipes.iter_mut().map(|recipe| (&mut recipe.apt, &mut recipe.pip));
-        let (debs, pins): (Vec<_>, Vec<_>) =
-            recipes.chain(lock.steps.iter_mut().map(|step| (&mut step.apt, &mut step.pip))).unzip();
-        for plan in debs.into_iter().chain([&mut lock.base.bootstrap, &mut lock.apt]).flatten() {
-            (plan.inputs, plan.snapshot) = (None, None);
-        }
-        pins.into_iter()
-            .chain(lock.pip.as_mut().map(|plan| &mut plan.packages))
-            .flatten()
-            .for_each(|pin| pin.path = None);
-        lock.sources.values_mut().for_each(source::Pin::forget_local_paths);
-        for copy in &mut lock.copies {
-            copy.from.take_if(|place| matches!(place, Place::Local(_)));
-        }
-        for transfer in lock.steps.iter_mut().flat_map(Step::transfers) {
-            *transfer = transfer.without_local_paths();
-        }
-        lock.stages_mut().for_each(|stage| *stage = stage.for_embedding());
-        lock
+    /// Whether its file has only [pins](Self::pins_alone), as a Dockerfile's does from format 3 on.
+    pub fn has_pins_alone(&self) -> bool {
+        self.format.describes_image_alone && self.manifest.as_ref().is_some_and(|stamp| stamp.flags.is_some())
     }
 
     /// Those of its sources and of its base.

@@ -59,7 +59,7 @@ impl Lock {
             let Some(OwnCode { source, version, replaces, required_by }) = recipe.own_code.take() else { continue };
             let missing = || format!("the lock does not say where the code of {} is", recipe.package);
             let (pin, plan) = self.sources.get_mut(&source).zip(self.pip.as_mut()).with_context(missing)?;
-            let digest = read_project(&folder.join(pin.path.as_ref().with_context(missing)?))?.digest();
+            let digest = read_project(&folder.join(pin.path.as_ref().with_context(missing)?), self.format)?.digest();
             (pin.tree, recipe.sha256) = (Some(digest), Some(digest));
             // The size picks its layer, which is not to depend on files that its wheel may lack.
             let new = Pin::new(&FileName::of_source(recipe.package.clone(), version), "", Blob { digest, size: 0 });

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{Scalar, Word};
 use crate::format::Format;
-use crate::source::{Files, Patterns, Place, follow_snapshot_links, read_local};
+use crate::source::{Files, Patterns, Place, follow_snapshot_links, read_local, read_unignored};
 use crate::store::Digest;
 use crate::util::{AbsolutePath, is_default};
 
@@ -26,6 +26,10 @@ pub struct Copy {
     #[serde(default, skip_serializing_if = "is_default")]
     pub late: bool,
     pub pin: Option<bool>,
+    /// Whether to leave out what `.gitignore`, `.dockerignore` and `.containerignore` name. A copy of the folder that
+    /// is `project` in `[pip]` does so by default.
+    #[serde(rename = "use-ignore-files")]
+    pub use_ignore_files: Option<bool>,
     /// The hash of local files, which only the lock states.
     #[schemars(skip)]
     pub tree: Option<Digest>,
@@ -36,8 +40,8 @@ impl Copy {
     pub const USER: &str = "user";
 
     pub fn link(target: &str, to: AbsolutePath) -> Self {
-        let (from, mode, owner, exclude, late, pin, tree) = Default::default();
-        Self { from, link: Some(target.to_owned()), to, mode, owner, exclude, late, pin, tree }
+        let (from, mode, owner, exclude, late, pin, use_ignore_files, tree) = Default::default();
+        Self { from, link: Some(target.to_owned()), to, mode, owner, exclude, late, pin, use_ignore_files, tree }
     }
 
     pub fn belongs_to_user(&self) -> bool {
@@ -52,9 +56,13 @@ impl Copy {
     /// The local files and their hash, if it takes any. `folder` is where its path starts.
     pub fn local_files(&self, folder: &Path, format: Format) -> Result<Option<(Files, Digest)>> {
         let Some(Place::Local(path)) = &self.from else { return Ok(None) };
-        let mut files = read_local(&folder.join(path), &self.exclude.matcher(format)?)?;
+        let (root, exclude) = (folder.join(path), self.exclude.matcher(format)?);
+        let mut files = match self.use_ignore_files {
+            Some(true) => read_unignored(&root, &exclude, format)?,
+            _ => read_local(&root, &exclude)?,
+        };
         if format.follows_snapshot_links {
-            follow_snapshot_links(&folder.join(path), &mut files)?;
+            follow_snapshot_links(&root, &mut files)?;
         }
         let digest = Self::hash(&files, &self.file_name())?;
         Ok(Some((files, digest)))
@@ -73,6 +81,12 @@ impl Copy {
             None => Path::new(self.link.as_deref().unwrap_or_default()),
         };
         path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub(super) fn is_of(&self, project: &Path, folder: &Path) -> bool {
+        let Some(Place::Local(path)) = &self.from else { return false };
+        let project = if project.is_file() { crate::util::files::folder_of(project) } else { project.to_owned() };
+        folder.join(path).canonicalize().is_ok_and(|real| project.canonicalize().is_ok_and(|other| other == real))
     }
 
     /// Checks what the manifest says, and hashes the local files that are to be pinned.

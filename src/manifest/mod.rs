@@ -7,6 +7,7 @@ mod copy;
 mod documents;
 mod extends;
 mod image;
+mod named;
 mod pip;
 mod sections;
 mod source;
@@ -36,7 +37,7 @@ pub use pip::{BuildSettings, ExtraIndex, Pip, PipInputs};
 pub use sections::{Apt, Base, GpuChecks, Repository, Run, Verify};
 use stages::Reader;
 pub use stages::{DockerFlags, Imported};
-pub use step::{Network, Provided, Step, Tool};
+pub use step::{Network, Proof, Provided, Step, Tool};
 pub use values::{ImageName, Port, PythonGlob, Timeout, Variable};
 
 /// A test keeps it in step with these types, and sees that every key has a description.
@@ -118,7 +119,11 @@ impl Sections {
             complete()
                 .with_context(|| lines.get(&name).map_or(format!("the step {name}"), |line| format!("line {line}")))?;
         }
+        let project = self.pip.project.as_ref().filter(|_| format.follows_project_files).map(|path| folder.join(path));
         for copy in &mut self.copies {
+            if project.as_ref().is_some_and(|project| copy.is_of(project, folder)) {
+                copy.use_ignore_files.get_or_insert(true);
+            }
             let mut complete = || {
                 match &copy.from {
                     Some(Place::Source(name, _)) => drop(has_source(name)?),
@@ -157,6 +162,8 @@ pub struct Manifest {
     pub base: Option<Box<Manifest>>,
     /// For messages: the Dockerfile's line of each step.
     pub lines: BTreeMap<Name, usize>,
+    /// The build arguments that one of a Dockerfile's stages inherits, on the assumption that the base has no such variable.
+    pub inherited: BTreeSet<String>,
 }
 
 impl Manifest {
@@ -173,8 +180,9 @@ impl Manifest {
     fn read_with(path: &Path, reader: &mut Reader) -> Result<Self> {
         reader.enter(path)?;
         let manifest = match reader.imported.get(path) {
-            Some(Imported { dockerfile, text, lines }) => {
-                Self::of(dockerfile, text::parse_toml("its manifest", text)?, lines.clone(), reader)
+            Some(Imported { dockerfile, text, lines, inherited }) => {
+                let manifest = Self::of(dockerfile, text::parse_toml("its manifest", text)?, lines.clone(), reader);
+                manifest.map(|manifest| Self { inherited: inherited.clone(), ..manifest })
             }
             None => Self::of(path, extends::read(path)?, BTreeMap::new(), reader),
         };
@@ -236,7 +244,17 @@ impl Manifest {
         // An empty list clears these two, which is not the same as leaving them out.
         let commands = (&sections.image.entrypoint, &sections.image.cmd);
         let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder)?))?;
-        Ok(Self { path: path.to_owned(), sections, sources, fingerprint, format, stages, base, lines })
+        Ok(Self {
+            path: path.to_owned(),
+            sections,
+            sources,
+            fingerprint,
+            format,
+            stages,
+            base,
+            lines,
+            inherited: BTreeSet::new(),
+        })
     }
 
     pub fn folder(&self) -> PathBuf {

@@ -36,7 +36,7 @@ pub struct Pip {
     wheels: Vec<Place>,
     #[serde(skip_serializing, rename = "override")]
     overrides: Vec<Requirement>,
-    project: Option<PathBuf>,
+    pub(super) project: Option<PathBuf>,
     #[schemars(with = "Vec<String>")]
     extras: Vec<ExtraName>,
     #[schemars(with = "Vec<String>")]

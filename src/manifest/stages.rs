@@ -21,6 +21,8 @@ pub struct Imported {
     pub text: String,
     /// Of each step.
     pub lines: BTreeMap<Name, usize>,
+    /// See [`super::Manifest::inherited`].
+    pub inherited: BTreeSet<String>,
 }
 
 /// What a Dockerfile's meaning depends on, beside its text. Its lock keeps these.
@@ -34,9 +36,14 @@ pub struct DockerFlags {
     /// The IDs of the secrets that are mounted.
     #[serde(skip_serializing_if = "is_default")]
     pub secrets: BTreeSet<String>,
-    /// With stand-ins for secrets.
+    /// Only a lock of version 2 has these.
     #[serde(skip_serializing_if = "is_default")]
     pub arguments: BTreeMap<String, String>,
+    /// What a later lock has in their place.
+    #[serde(rename = "argument-names", skip_serializing_if = "is_default")]
+    pub argument_names: BTreeSet<String>,
+    /// For the hashes that stand for arguments in URLs.
+    pub salt: Option<String>,
     /// What `--build-context` puts in the place of a stage or an image, by that one's name.
     #[serde(skip_serializing_if = "is_default")]
     pub images: BTreeMap<String, String>,
@@ -45,6 +52,9 @@ pub struct DockerFlags {
     /// The `ONBUILD` lines of each base that has any.
     #[serde(skip_serializing_if = "is_default")]
     pub triggers: BTreeMap<String, Vec<String>>,
+    /// The variables of each base that win over an inherited build argument.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shadowed: BTreeMap<String, BTreeSet<String>>,
 }
 
 pub struct Reader<'a> {

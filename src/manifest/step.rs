@@ -13,6 +13,7 @@ use crate::layer::Layer;
 use crate::python::{Link, PackageName, Requirement, Version};
 use crate::record::Response;
 use crate::source::Name;
+use crate::store::Digest;
 use crate::transfer::Transfer;
 use crate::util::{is_default, serde_as_text};
 
@@ -53,10 +54,27 @@ pub struct Step<Apt: Default + PartialEq = BTreeSet<Wanted>, Pip: Default + Part
     /// Only the lock states this: the layer of a recorded step whose two runs differed.
     #[schemars(skip)]
     pub kept: Option<Layer>,
+    /// Only the lock states this. It is left out of keys and fingerprints while it is unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub proof: Option<Proof>,
     /// Only the lock states these.
     #[serde(default, rename = "response", skip_serializing_if = "is_default")]
     #[schemars(skip)]
     pub responses: Vec<Response>,
+}
+
+/// What a step gave when `lock` replayed it.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Proof {
+    /// Of all that the step read, apart from its responses. With other inputs, neither this nor `kept` counts.
+    pub inputs: Digest,
+    /// Of its layer, wheels and outputs.
+    pub files: Digest,
+    /// Whether stand-ins for its secrets gave other files.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub needs_secrets: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +84,35 @@ pub enum Network {
 }
 
 impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Apt, Pip> {
+    /// One that does nothing yet.
+    pub fn empty(name: Name) -> Self {
+        Self {
+            name,
+            sources: Vec::new(),
+            workdir: None,
+            user: None,
+            shell: None,
+            run: None,
+            command: None,
+            network: None,
+            secrets: BTreeSet::new(),
+            timeout: None,
+            disk: None,
+            cache: false,
+            wheels: Vec::new(),
+            provides: Vec::new(),
+            outputs: Vec::new(),
+            env: BTreeMap::new(),
+            apt: Apt::default(),
+            pip: Pip::default(),
+            copy: None,
+            mounts: Vec::new(),
+            kept: None,
+            proof: None,
+            responses: Vec::new(),
+        }
+    }
+
     pub fn makes_a_layer(&self) -> bool {
         self.wheels.is_empty() && self.outputs.is_empty()
     }
@@ -101,6 +148,7 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
             copy,
             mounts,
             kept,
+            proof,
             responses,
         } = self.clone();
         Step {
@@ -125,21 +173,17 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
             copy,
             mounts,
             kept,
+            proof,
             responses,
         }
     }
 }
 
 impl Step {
-    /// One that does nothing yet.
-    pub fn named(name: &str) -> Result<Self> {
-        Ok(toml::Table::from_iter([("name".to_owned(), name.into())]).try_into()?)
-    }
-
     pub(super) fn check(&self, is_like_docker: bool) -> Result<()> {
         let works = [self.run.is_some(), self.command.is_some(), self.copy.is_some()];
         ensure!(works.into_iter().filter(|is_set| *is_set).count() == 1, "takes one of `run`, `command` and `copy`");
-        let only_copies = Self { copy: self.copy.clone(), ..Self::named(self.name.as_str())? };
+        let only_copies = Self { copy: self.copy.clone(), ..Self::empty(self.name.clone()) };
         ensure!(self.copy.is_none() || *self == only_copies, "has `copy`, which takes no other key beside `name`");
         ensure!(self.shell.is_none() || self.run.is_some(), "has `shell` but no `run`");
         ensure!([&self.shell, &self.command].into_iter().flatten().all(|words| !words.is_empty()), "names no program");
@@ -148,12 +192,12 @@ impl Step {
             uses_bash || self.makes_a_layer(),
             "has `wheels` or `outputs`, which need `run` with mlimg's own shell"
         );
-        ensure!(self.secrets.is_empty() || self.is_recorded(), "has `secrets`, which need `network = \"record\"`");
         ensure!(
             !self.cache || !self.is_recorded(),
             "is recorded, and with `cache` would not ask the same on every run"
         );
-        ensure!(self.responses.is_empty() && self.kept.is_none(), "has `response` or `kept`, which belong in the lock");
+        let has_pins = !self.responses.is_empty() || self.kept.is_some() || self.proof.is_some();
+        ensure!(!has_pins, "has `response`, `kept` or `proof`, which belong in the lock");
         ensure!(self.provides.is_empty() || !self.wheels.is_empty(), "has `provides` but no `wheels`");
         let climbs = |output: &String| output.split('/').any(|part| part == "..");
         ensure!(!self.outputs.iter().any(climbs), "has `..` in `outputs`; write that path from the root");

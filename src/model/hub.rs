@@ -127,7 +127,7 @@ impl Hub {
         for _ in 0..10 {
             let (mut headers, is_hub) = (headers.clone(), url.url().origin() == self.address.url().origin());
             headers.extend(self.token.clone().filter(|_| is_hub).map(|token| (AUTHORIZATION, token)));
-            let reply = self.http.relay(&Method::GET, &url, &headers, &[])?;
+            let reply = self.http.relay(&Method::GET, &url, &headers, &[], http::Logins::Lent)?;
             match reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection()) {
                 Some(target) => url = WebUrl::foreign(url.url().join(target.to_str()?)?.as_str())?,
                 None if reply.status().is_success() => return Ok(reply),
@@ -153,6 +153,9 @@ impl Hub {
             Some(b"EntryNotFound") => answered.hint("the file has gone from the Hub; run `mlimg lock --upgrade`"),
             _ if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].contains(&status) => {
                 answered.hint(with_token("check `repo` and `rev`. If it is private or gated, get access on the Hub"))
+            }
+            _ if status == StatusCode::TOO_MANY_REQUESTS => {
+                answered.hint("try again in five minutes; with a token in HF_TOKEN, the Hub allows more requests")
             }
             _ => answered,
         }

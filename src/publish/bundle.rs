@@ -103,7 +103,7 @@ pub fn write(machine: &Machine, lock: &Lock, folder: &Path, path: &Path) -> Resu
     let (store, mut lock, mut table) = (machine.store, lock.clone(), Table { version: VERSION, ..Table::default() });
     lock.pin_local_files(folder)?;
     gather(machine, &mut lock, folder, &mut table)?;
-    table.lock = lock.for_embedding().to_toml()?;
+    table.lock = lock.portable().to_toml()?;
     table.blobs = BTreeMap::from_iter(table.blobs.iter().map(|blob| (blob.digest, *blob))).into_values().collect();
     let size = table.blobs.iter().map(|blob| blob.size).sum();
     parallel::map(machine.workers, &table.blobs, |blob| store.checked_path(&blob.digest))?;

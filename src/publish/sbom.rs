@@ -25,7 +25,7 @@ struct Package {
     sha256: Option<Digest>,
     /// In the package's own words. All of them apply, each to some of its files.
     licences: Vec<String>,
-    /// The name and version of a deb's source package.
+    /// The name and version of a system package's source.
     source: Option<(String, String)>,
     is_model: bool,
 }
@@ -74,6 +74,26 @@ fn packages(contents: &Contents) -> Vec<Package> {
             is_model: false,
         }
     });
+    let others = contents.other_packages.iter().map(|it| {
+        let qualifiers =
+            [("arch", &it.architecture), ("distro", &distro), ("epoch", &it.epoch), ("upstream", &it.source)];
+        let with_epoch = |version: &str| format!("{}:{version}", it.epoch).trim_start_matches(':').to_owned();
+        let source =
+            match it.source.strip_suffix(".src.rpm").map(|stem| Vec::from_iter(stem.rsplitn(3, '-'))).as_deref() {
+                Some([release, version, name]) => ((*name).to_owned(), with_epoch(&format!("{version}-{release}"))),
+                _ => (it.source.clone(), it.version.clone()),
+            };
+        // Scanners know Red Hat by another name than os-release has.
+        let kind = format!("{}/{}", it.kind, if id == "rhel" { "redhat" } else { &id });
+        Package {
+            name: it.name.clone(),
+            version: with_epoch(&it.version),
+            url: purl(&kind, &it.name, &it.version, &qualifiers.map(|(key, value)| (key, value.as_str()))),
+            licences: Vec::from_iter(it.licence.clone()),
+            source: Some(source).filter(|(name, _)| !name.is_empty()),
+            ..Package::default()
+        }
+    });
     let python = contents.python.keys().map(|(name, version)| {
         let mut pins =
             lock.iter().flat_map(|lock| &lock.pip).flat_map(|plan| &plan.packages).filter(|pin| !pin.file.is_empty());
@@ -112,7 +132,13 @@ fn packages(contents: &Contents) -> Vec<Package> {
     });
     // CycloneDX refers to each by its URL.
     let mut seen = BTreeSet::new();
-    debs.chain(conda).chain(python).chain(sources).chain(models).filter(|it| seen.insert(it.url.clone())).collect()
+    debs.chain(others)
+        .chain(conda)
+        .chain(python)
+        .chain(sources)
+        .chain(models)
+        .filter(|it| seen.insert(it.url.clone()))
+        .collect()
 }
 
 impl Format {

@@ -1,5 +1,6 @@
 //! Bytecode for a wheel, from the image's own interpreter.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
@@ -9,10 +10,10 @@ use super::layout::Content;
 use super::{Layout, Scheme, Wheel, python_job};
 use crate::format::Format;
 use crate::image::Image;
-use crate::layer::Layer;
+use crate::layer::{self, Layer, Tree};
 use crate::machine::Machine;
 use crate::sandbox::Job;
-use crate::store::{Blob, Digest};
+use crate::store::{Blob, Digest, Store};
 
 /// One wheel's bytecode, kept in one blob.
 pub struct Bytecode {
@@ -41,6 +42,7 @@ impl<'a> Compiler<'a> {
         machine: &'a Machine<'a>,
         format: Format,
         image: &'a Image,
+        tree: &Tree,
         top: usize,
         scheme: &'a Scheme,
     ) -> Result<Self> {
@@ -49,9 +51,14 @@ impl<'a> Compiler<'a> {
         let (job, probe) = (running(format.bytecode_script), running(include_str!("interpreter.py")));
         // With -S, only that variable could show it a wheel's module.
         let layers = if job.environment.contains_key("PYTHONPATH") { &image.layers } else { &image.layers[..top] };
-        let ask = || Ok(Digest::of(machine.sandbox.output(layers, &probe)?.require("compiling bytecode")?.text()?));
-        let files: Digest = machine.store.memoize("interpreter", &(layers, &probe), |_| true, ask)?;
-        let identity = Digest::of_value(&(files, Job::new(&job.command)))?;
+        let ask = || {
+            let said = machine.sandbox.output(layers, &probe)?.require("compiling bytecode")?.text()?;
+            let named = said.lines().skip(1).chain([scheme.executable.as_str(), "/etc/ld.so.preload"]);
+            Digest::of_value(&(&said, hashes(machine.store, layers, tree, named)?))
+        };
+        let files: Digest = machine.store.memoize("interpreter-files", &(layers, &probe), |_| true, ask)?;
+        let loading = ["LD_PRELOAD", "LD_AUDIT", "PYTHONHOME"].map(|name| job.environment.get(name));
+        let identity = Digest::of_value(&(files, loading, Job::new(&job.command)))?;
         Ok(Self { machine, layers, job, scheme, identity })
     }
 
@@ -102,6 +109,43 @@ impl<'a> Compiler<'a> {
         }
         Ok(Bytecode { pack: digest, files })
     }
+}
+
+/// Read from the layers. An image's own word would let one base put its bytecode into the images of another.
+fn hashes<'a>(
+    store: &Store,
+    layers: &[Layer],
+    tree: &Tree,
+    named: impl Iterator<Item = &'a str>,
+) -> Result<BTreeMap<String, Digest>> {
+    let mut wanted = BTreeSet::new();
+    for path in named {
+        wanted.insert(tree.resolve(path)?);
+        // The loader may have taken a namesake, whatever the image says.
+        let library = path.rsplit('/').next().filter(|name| name.starts_with("lib") && name.contains(".so"));
+        for namesake in library.into_iter().flat_map(|name| tree.paths_named(name)) {
+            wanted.extend(tree.resolve(&namesake.to_string_lossy()).ok());
+        }
+    }
+    let mut all = BTreeMap::new();
+    for layer in layers.iter().rev() {
+        let listed = layer::list(store, layer)?.into_iter().map(|listed| listed.path);
+        let here: BTreeSet<_> = listed.filter(|path| wanted.remove(path)).collect();
+        let read = || {
+            let mut found = BTreeMap::new();
+            layer::read_files(store, &[*layer], here.clone(), |path, content| {
+                let mut bytes = Vec::new();
+                content.read_to_end(&mut bytes)?;
+                found.insert(path.to_owned(), Digest::of(bytes));
+                Ok(())
+            })?;
+            Ok(found)
+        };
+        if !here.is_empty() {
+            all.append(&mut store.memoize("file-hashes", &(layer.blob.digest, &here), |_| true, read)?);
+        }
+    }
+    Ok(all)
 }
 
 impl Compiled {

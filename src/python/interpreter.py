@@ -1,12 +1,12 @@
-"""Prints what compile.py's output depends on in an image, each file with a hash.
+"""Prints a line about the interpreter, then the files that compile.py's output depends on.
 
-Those are the interpreter, its own library, and the modules that compiling loads or may
+Those are the interpreter, its libraries, and the modules that compiling loads or may
 load. It is started as compile.py is, and imports what that does.
 """
 
 from __future__ import annotations
 
-import _imp
+import _imp  # noqa: F401
 import os
 import sys
 
@@ -18,7 +18,7 @@ except ImportError:
 
 paths = {os.path.realpath(sys.executable)}
 with open("/proc/self/maps", "rb") as maps:
-    paths |= {os.fsdecode(line.split()[-1]) for line in maps if b"/libpy" in line}
+    paths |= {os.fsdecode(line.split()[-1]) for line in maps if b" /" in line}
 for module in list(sys.modules.values()):
     paths |= {getattr(module, name, None) or "" for name in ("__file__", "__cached__")}
 # A source may name any encoding.
@@ -27,5 +27,4 @@ for folder in sys.modules["encodings"].__path__:
         paths |= {f"{folder}/{name}" for name in os.listdir(folder)}
 print(ascii((sys.version, sys.getfilesystemencoding(), sorted(sys.modules))))
 for path in sorted(filter(os.path.isfile, paths)):
-    with open(path, "rb") as file:
-        print(ascii(path), _imp.source_hash(0, file.read()).hex())
+    print(path)

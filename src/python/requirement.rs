@@ -163,6 +163,10 @@ impl Requirement {
         self.marker.evaluate(environment, extras)
     }
 
+    pub fn is_for_all_machines(&self) -> bool {
+        self.marker.is_true()
+    }
+
     pub fn allows(&self, version: &Version) -> bool {
         self.versions.contains(version)
     }

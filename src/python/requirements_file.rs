@@ -44,6 +44,8 @@ pub struct Requirements {
     pub config_settings: BTreeMap<PackageName, BTreeMap<String, Vec<String>>>,
     /// The included files that are not fetched yet, and whether each has constraints.
     pub remote: Vec<(WebUrl, bool)>,
+    /// The files that were read, in the same way.
+    pub read: BTreeSet<(PathBuf, bool)>,
 }
 
 impl Requirements {
@@ -72,6 +74,9 @@ impl Requirements {
         let real = path.canonicalize()?;
         if including.contains(&real) {
             bail!(Problem::usage(format!("{} includes itself", path.display())));
+        }
+        if !self.read.insert((real.clone(), as_constraints)) && !including.is_empty() {
+            return Ok(());
         }
         including.push(real);
         for (offset, line) in logical_lines(content) {

@@ -54,7 +54,8 @@ impl Sdist {
                     .hint("name the folder that has; with git+, in `#subdirectory=`")
             );
         }
-        Self::new(store, sources.get(name)?.1.clone(), name.to_string(), subfolder)
+        let (files, place) = sources.get(name)?.1.clone().as_in_repository(store)?;
+        Self::new(store, files, name.to_string(), place.as_ref().unwrap_or(subfolder))
     }
 
     fn new(store: &Store, files: Files, name: String, subfolder: &str) -> Result<Self> {
@@ -151,11 +152,6 @@ impl Sdist {
         let is_dynamic =
             self.strings(&["project", "dynamic"]).is_some_and(|keys| keys.iter().any(|key| key == "description"));
         self.backend().starts_with("flit_core.") && self.setting(&["project", "description"]).is_none() && !is_dynamic
-    }
-
-    /// Older releases of setuptools take such a project for one named UNKNOWN.
-    pub fn needs_new_setuptools(&self) -> bool {
-        self.backend().starts_with("setuptools.") && self.setting(&["project"]).is_some()
     }
 
     pub fn build_requires(&self) -> Vec<String> {

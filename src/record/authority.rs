@@ -9,11 +9,16 @@ use rcgen::{
 };
 use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
+use sha1::{Digest, Sha1};
 
+use crate::sandbox::Certificate;
 use crate::util::held;
 
+/// In lower case, as OpenSSL hashes it.
+const NAME: &str = "mlimg recording";
+
 pub struct Authority {
-    pub pem: String,
+    own: rcgen::Certificate,
     issuer: Issuer<'static, KeyPair>,
     hosts: Mutex<BTreeMap<String, Arc<ServerConfig>>>,
 }
@@ -21,10 +26,14 @@ pub struct Authority {
 impl Authority {
     pub fn new() -> Result<Self> {
         let (mut wishes, key) = (CertificateParams::default(), KeyPair::generate()?);
-        wishes.distinguished_name.push(DnType::CommonName, "mlimg recording");
+        wishes.distinguished_name.push(DnType::CommonName, NAME);
         wishes.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         wishes.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self { pem: wishes.self_signed(&key)?.pem(), issuer: Issuer::new(wishes, key), hosts: Mutex::default() })
+        Ok(Self { own: wishes.self_signed(&key)?, issuer: Issuer::new(wishes, key), hosts: Mutex::default() })
+    }
+
+    pub fn certificate(&self) -> Certificate {
+        Certificate { pem: self.own.pem(), hashed_name: hashed_name(), keystore: keystore(self.own.der()) }
     }
 
     pub fn pose_as(&self, host: &str) -> Result<Arc<ServerConfig>> {
@@ -43,4 +52,30 @@ impl Authority {
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
         Ok(held(&self.hosts).entry(host.to_owned()).or_insert(Arc::new(config)).clone())
     }
+}
+
+/// The start of the SHA-1 of the subject in DER: a set with one pair, of `commonName` and its text.
+fn hashed_name() -> String {
+    let length = NAME.len() as u8;
+    let start = [0x31, length + 9, 0x30, length + 7, 0x06, 0x03, 0x55, 0x04, 0x03, 0x0C, length];
+    let hash = Sha1::digest([&start, NAME.as_bytes()].concat());
+    format!("{:08x}.0", u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]))
+}
+
+/// A JKS file with one trusted certificate, under Java's usual password.
+fn keystore(certificate: &[u8]) -> Vec<u8> {
+    const MAGIC: u32 = 0xFEED_FEED;
+    const VERSION: u32 = 2;
+    const TRUSTED_ENTRY: u32 = 2;
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let mut bytes = [MAGIC, VERSION, 1, TRUSTED_ENTRY].map(u32::to_be_bytes).concat();
+    bytes.extend(text(NAME));
+    // When the entry was made.
+    bytes.extend(0u64.to_be_bytes());
+    bytes.extend(text("X.509"));
+    bytes.extend((certificate.len() as u32).to_be_bytes());
+    bytes.extend(certificate);
+    let password: Vec<_> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    bytes.extend(Sha1::digest([&password, &b"Mighty Aphrodite"[..], &bytes].concat()));
+    bytes
 }

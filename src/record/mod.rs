@@ -1,18 +1,24 @@
 //! A step's network: a proxy that records each response while locking, and answers from those in a build.
 
+mod arrival;
 mod authority;
+mod bodies;
 mod clients;
+mod patience;
+mod recorder;
 mod response;
 mod secrets;
 mod server;
 mod tape;
+mod tokens;
 mod upstream;
 mod wire;
 
-pub use clients::{APT_FOLDER, apt_settings};
+pub use bodies::{fetch_ahead, fetch_all, share};
+pub use clients::settings_files;
 pub use response::Response;
-pub use secrets::{STAND_IN_START, stand_in};
+pub use secrets::{STAND_IN_START, Secrets, stand_in};
 pub use server::{Access, serve};
-pub use tape::{Tape, fetch_all};
+pub use tape::{Mode, Tape};
 #[cfg(test)]
-pub use wire::Request;
+pub use {tokens::Service, wire::Request};

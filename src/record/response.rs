@@ -6,18 +6,21 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::secrets::STAND_IN_START;
+use super::secrets::{STAND_IN_START, Secrets};
 use super::wire::Request;
 use crate::store::{Blob, Digest};
 use crate::util::{is_default, text};
 
 /// The headers that programs act on. The others hold times, request IDs and cookies.
 pub const KEPT_HEADERS: &str = "content-disposition content-encoding content-type docker-content-digest link location \
-    www-authenticate x-linked-etag x-linked-size x-repo-commit";
+    www-authenticate x-error-code x-error-message x-linked-etag x-linked-size x-repo-commit";
 
 /// The parameters of a query that grant access.
 const SIGNATURES: &str = "access_token api_key apikey auth jwt key password private_token sig signature token \
     x-amz-credential x-amz-security-token x-amz-signature x-goog-credential x-goog-signature";
+
+/// Starts what a URL has in the place of a signature or a token.
+const HIDDEN: &str = "hidden-";
 
 /// All of a request that decides its answer.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,16 +50,30 @@ pub struct Response {
 }
 
 impl Asked {
-    pub fn of(request: &Request, url: &Url) -> Self {
+    pub fn of(request: &Request, url: &Url, secrets: &Secrets) -> Self {
+        let body = match str::from_utf8(&request.body) {
+            Ok(text) => Digest::of(secrets.hide(text)),
+            Err(_) => Digest::of(&request.body),
+        };
         let header = |name| request.header(name).filter(|value| *value != "*/*").map(str::to_owned);
         Self {
-            url: without_signatures(url),
+            url: without_signatures(&secrets.hide(url.as_str())),
             method: request.method.to_string(),
             accept: header("accept"),
             git_protocol: header("git-protocol"),
             login: request.header("authorization").is_some(),
-            body: (!request.body.is_empty()).then(|| Digest::of(&request.body)),
+            body: (!request.body.is_empty()).then_some(body),
         }
+    }
+
+    /// A lock of version 2 has them as they were asked.
+    pub fn without_tokens(&self) -> Self {
+        Self { url: without_token_in_path(&self.url), ..self.clone() }
+    }
+
+    /// Whether only the step can tell the whole URL.
+    pub fn has_hidden_parts(&self) -> bool {
+        [&format!("={HIDDEN}"), &format!("/t/{HIDDEN}"), STAND_IN_START].iter().any(|sign| self.url.contains(sign))
     }
 }
 
@@ -67,16 +84,27 @@ impl fmt::Display for Asked {
 }
 
 /// A hash takes the place of each, so that two requests stay apart.
-pub fn without_signatures(url: &Url) -> String {
-    let Some(query) = url.query() else { return url.to_string() };
+fn without_signatures(url: &str) -> String {
+    let Some((start, query)) = url.split_once('?') else { return url.to_owned() };
     let is_signature = |name: &str| SIGNATURES.split_whitespace().any(|known| known.eq_ignore_ascii_case(name));
     let pairs = query.split('&').map(|pair| match pair.split_once('=') {
         Some((name, value)) if is_signature(name) && !value.contains(STAND_IN_START) => {
-            format!("{name}=hidden-{}", Digest::of(value).short())
+            format!("{name}={}", mask_of(value))
         }
         _ => pair.to_owned(),
     });
-    format!("{}?{}", &url[..url::Position::AfterPath], text::join(pairs, "&"))
+    format!("{start}?{}", text::join(pairs, "&"))
+}
+
+pub fn mask_of(token: &str) -> String {
+    format!("{HIDDEN}{}", Digest::of(token).short())
+}
+
+fn without_token_in_path(url: &str) -> String {
+    match text::token_in_path(url) {
+        Some(token) => url.replace(token, &mask_of(token)),
+        None => url.to_owned(),
+    }
 }
 
 impl Response {
@@ -88,8 +116,18 @@ impl Response {
         Some(Blob { digest: self.sha256?, size: self.size? })
     }
 
+    pub fn set_body(&mut self, blob: Blob) {
+        self.sha256 = Some(blob.digest).filter(|_| blob.size > 0);
+        self.size = Some(blob.size);
+    }
+
+    pub fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
     /// Whether the server gave no real answer, so that asking again may do better.
     pub fn is_outage(&self) -> bool {
-        self.status >= 500 || [408, 429].contains(&self.status)
+        // A server that lacks a method or a version of HTTP always will.
+        (self.status >= 500 && ![501, 505].contains(&self.status)) || [408, 429].contains(&self.status)
     }
 }

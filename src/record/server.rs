@@ -1,80 +1,202 @@
 //! The proxy's connections. Its port is in the sandbox's own network, so nothing else can reach it.
 
-use std::io::{BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
+use std::thread::Scope;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use reqwest::Method;
-use rustls::{ServerConnection, StreamOwned};
+use rustls::server::Acceptor;
+use rustls::{AlertDescription, StreamOwned};
 use url::Url;
 
 use super::authority::Authority;
-use super::clients;
 use super::tape::Tape;
 use super::wire::Request;
-use crate::sandbox::Port;
+use crate::sandbox::{self, Certificate, HostPorts, Port};
+use crate::util::Problem;
+
+const TLS_HANDSHAKE: u8 = 0x16;
+/// A client of FTP or of a database waits for its server to speak first.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
 /// What a job needs to use the proxy.
 pub struct Access {
     pub port: PathBuf,
-    pub variables: Vec<(String, String)>,
-    /// For the job's input folder.
-    pub files: [(&'static str, String); 2],
-    /// Text that a file has if it holds the proxy's certificate.
-    pub mark: String,
+    pub certificate: Certificate,
+    pub host_ports: HostPorts,
 }
 
 /// Answers from `tape` while `work` runs its job.
-pub fn serve<T>(tape: &Tape, work: impl FnOnce(&Access) -> T) -> Result<T> {
-    let (authority, port) = (Authority::new()?, Port::new(tape.machine.store)?);
-    let access = Access {
-        port: port.folder().to_owned(),
-        variables: clients::variables(),
-        files: clients::files(&authority.pem),
-        // The first line has the random serial number.
-        mark: authority.pem.lines().nth(1).unwrap_or_default().to_owned(),
-    };
-    let connection = |stream| {
-        if let Err(error) = converse(tape, &authority, stream) {
-            tracing::debug!("a connection to the proxy ended: {error:#}");
-        }
-    };
-    Ok(port.serve(connection, || work(&access)))
+pub fn serve<T>(tape: &Tape, work: impl FnOnce(&Access) -> Result<T>) -> Result<T> {
+    let authority = Authority::new()?;
+    let port = Port::new(tape.machine().store)?;
+    let access =
+        Access { port: port.folder().to_owned(), certificate: authority.certificate(), host_ports: tape.host_ports() };
+    std::thread::scope(|scope| {
+        let proxy = Proxy { tape, authority: &authority, port: &port, scope };
+        let connection = |stream| {
+            if let Err(error) = proxy.accept(stream) {
+                tracing::debug!("a connection to the proxy ended: {error:#}");
+            }
+            proxy.end_job_if_refused();
+        };
+        port.serve(connection, || {
+            let result = work(&access);
+            tape.step_has_ended(result.is_ok());
+            result
+        })
+    })
 }
 
-fn converse(tape: &Tape, authority: &Authority, stream: TcpStream) -> Result<()> {
-    stream.set_nodelay(true)?;
-    let mut plain = BufReader::new(stream);
-    let Some(address) = answer_all(tape, &mut plain, "")? else { return Ok(()) };
-    let mut stream = plain.into_inner();
-    stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
-    // Some programs ask for a tunnel for plain HTTP too. A TLS handshake starts with this byte.
-    let mut first = [0];
-    if stream.peek(&mut first)? == 0 || first != [0x16] {
-        return answer_all(tape, &mut BufReader::new(stream), &format!("http://{address}")).map(drop);
-    }
-    let origin = format!("https://{address}");
-    let config = authority.pose_as(Url::parse(&origin)?.host_str().context("no host")?.trim_matches(['[', ']']))?;
-    let mut secure = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, stream));
-    answer_all(tape, &mut secure, &origin)?;
-    secure.get_mut().conn.send_close_notify();
-    Ok(secure.get_mut().flush()?)
+struct Proxy<'scope, 'outer> {
+    tape: &'scope Tape<'scope>,
+    authority: &'scope Authority,
+    port: &'scope Port,
+    /// For downloads, which may outlast the connection that asked for them.
+    scope: &'scope Scope<'scope, 'outer>,
 }
 
-/// Until the client has done, or asks for a tunnel, whose address is returned.
-fn answer_all(tape: &Tape, stream: &mut BufReader<impl Read + Write>, origin: &str) -> Result<Option<String>> {
-    while let Some(request) = Request::read(stream)? {
-        if request.method == Method::CONNECT {
-            return Ok(Some(request.target));
-        }
-        let mut url = Url::parse(&format!("{origin}{}", request.target))?;
-        url.set_username("").and_then(|()| url.set_password(None)).ok().context("no host")?;
-        tape.answer(&request, &url, stream.get_mut())?;
-        stream.get_mut().flush()?;
-        if !request.keeps_alive {
-            break;
+/// Where the requests of a connection go.
+#[derive(Clone, Copy)]
+enum Origin<'a> {
+    /// The client takes this for a proxy, so each request has a whole URL.
+    InRequest,
+    /// The client has asked for a tunnel to this host and port.
+    Tunnel(&'a str),
+    /// The client means this address, and knows of no proxy. Each request names its host.
+    Intercepted(SocketAddr),
+}
+
+impl Proxy<'_, '_> {
+    fn end_job_if_refused(&self) {
+        if self.tape.has_refused() {
+            self.port.end_job();
         }
     }
-    Ok(None)
+
+    fn accept(&self, stream: TcpStream) -> Result<()> {
+        stream.set_nodelay(true)?;
+        let origin = sandbox::destination(&stream)?.map_or(Origin::InRequest, Origin::Intercepted);
+        self.converse(stream, origin)
+    }
+
+    fn converse(&self, stream: TcpStream, origin: Origin) -> Result<()> {
+        let is_usual_port = !matches!(origin, Origin::Intercepted(address) if ![80, 443].contains(&address.port()));
+        stream.set_read_timeout((!is_usual_port).then_some(LONGEST_SILENCE))?;
+        let mut start = [0; 4];
+        let count = stream.peek(&mut start).inspect_err(|error| {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                self.refuse_protocol(origin);
+            }
+        })?;
+        stream.set_read_timeout(None)?;
+        match &start[..count] {
+            [] => Ok(()),
+            [TLS_HANDSHAKE, ..] => self.converse_securely(stream, origin),
+            start if start == b"SSH-" || !start[0].is_ascii_uppercase() => {
+                self.refuse_protocol(origin);
+                Ok(())
+            }
+            _ => {
+                let mut plain = BufReader::new(stream);
+                let Some(address) = self.answer_all(&mut plain, "http", origin)? else { return Ok(()) };
+                let mut stream = plain.into_inner();
+                stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+                self.converse(stream, Origin::Tunnel(&address))
+            }
+        }
+    }
+
+    /// In Docker such a connection would have worked, so a step that does without it makes another image.
+    fn refuse_protocol(&self, origin: Origin) {
+        let port = match origin {
+            // That may be a client which is early for the step's own server.
+            Origin::Intercepted(address) if address.ip().is_loopback() => return,
+            Origin::Intercepted(address) => address.port().to_string(),
+            Origin::Tunnel(address) => address.rsplit(':').next().unwrap_or_default().to_owned(),
+            Origin::InRequest => return,
+        };
+        let problem = Problem::failed(format!("it connected to port {port} of another machine, and not for HTTP"));
+        self.tape.refuse(problem.hint("only HTTP and HTTPS can be recorded; use an https:// address").into());
+    }
+
+    fn converse_securely(&self, mut stream: TcpStream, origin: Origin) -> Result<()> {
+        let mut acceptor = Acceptor::default();
+        let accepted = loop {
+            if acceptor.read_tls(&mut stream)? == 0 {
+                return Ok(());
+            }
+            if let Some(accepted) = acceptor.accept().map_err(|(error, _)| error)? {
+                break accepted;
+            }
+        };
+        let host = match (accepted.client_hello().server_name(), origin) {
+            (Some(name), _) => name.to_owned(),
+            (None, Origin::Intercepted(address)) => address.ip().to_string(),
+            (None, Origin::Tunnel(address)) => address.rsplit_once(':').context("no port")?.0.replace(['[', ']'], ""),
+            (None, Origin::InRequest) => bail!("a TLS handshake names no host"),
+        };
+        let mut connection = accepted.into_connection(self.authority.pose_as(&host)?).map_err(|(error, _)| error)?;
+        while connection.is_handshaking() {
+            connection.complete_io(&mut stream).inspect_err(|error| self.refuse_distrust(&host, error))?;
+        }
+        let mut secure = BufReader::new(StreamOwned::new(connection, stream));
+        self.answer_all(&mut secure, "https", origin)?;
+        secure.get_mut().conn.send_close_notify();
+        Ok(secure.get_mut().flush()?)
+    }
+
+    fn refuse_distrust(&self, host: &str, error: &io::Error) {
+        use AlertDescription::{BadCertificate, CertificateUnknown, UnknownCA};
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        if let Some(rustls::Error::AlertReceived(BadCertificate | CertificateUnknown | UnknownCA)) = cause {
+            let problem =
+                Problem::failed(format!("a program that connected to {host} trusts only authorities of its own"));
+            self.tape.refuse(problem.hint("have it use the system's certificates, or those in $SSL_CERT_FILE").into());
+        }
+    }
+
+    /// Until the client has done, or asks for a tunnel, whose address is returned.
+    fn answer_all(
+        &self,
+        stream: &mut BufReader<impl Read + Write>,
+        scheme: &str,
+        origin: Origin,
+    ) -> Result<Option<String>> {
+        loop {
+            let request = Request::read(stream).inspect_err(|error| {
+                if !error.is::<io::Error>() {
+                    self.tape.refuse(Problem::failed(format!("it sent what cannot be recorded: {error:#}")).into());
+                }
+            })?;
+            let Some(request) = request else { return Ok(None) };
+            if request.method == Method::CONNECT {
+                return Ok(Some(request.target));
+            }
+            self.tape.answer(self.scope, &request, &url_of(&request, scheme, origin)?, stream.get_mut())?;
+            stream.get_mut().flush()?;
+            self.end_job_if_refused();
+            if !request.keeps_alive {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+fn url_of(request: &Request, scheme: &str, origin: Origin) -> Result<Url> {
+    let start = match origin {
+        // Also for a proxy that the Dockerfile names.
+        _ if !request.target.starts_with('/') => String::new(),
+        Origin::InRequest => bail!("a request names no host"),
+        Origin::Tunnel(address) => format!("{scheme}://{address}"),
+        Origin::Intercepted(address) => {
+            format!("{scheme}://{}", request.header("host").unwrap_or(&address.to_string()))
+        }
+    };
+    let mut url = Url::parse(&(start + &request.target))?;
+    url.set_username("").and_then(|()| url.set_password(None)).ok().context("no host")?;
+    Ok(url)
 }

@@ -1,257 +1,307 @@
 //! Answers one run's requests: from the known responses, or by recording new ones.
 
-use std::collections::BTreeMap;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Cursor, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread::Scope;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use reqwest::Method;
-use reqwest::header::{ACCEPT, HeaderMap};
 use url::Url;
 
-use super::response::{Asked, KEPT_HEADERS, Response};
-use super::secrets::Secrets;
-use super::upstream::Outgoing;
-use super::wire::{Request, write_chunk, write_head};
-use crate::http::{Download, successful};
+use super::arrival::{Arrival, End, Start};
+use super::bodies;
+use super::patience::{Abandoned, Patience};
+use super::recorder::Recorder;
+use super::response::{Asked, Response, mask_of};
+use super::secrets::{STAND_IN_START, Secrets};
+use super::tokens::Service;
+use super::upstream::{Outgoing, is_loopback};
+use super::wire::{Head, Request};
+use crate::format::Format;
 use crate::machine::Machine;
-use crate::store::{Blob, PARALLEL_TRANSFERS};
-use crate::util::{Problem, WebUrl, held, parallel};
+use crate::sandbox::HostPorts;
+use crate::util::{Problem, held, text};
 
-/// A body up to this size is searched for secrets. A larger one is passed on as it comes.
-const SEARCHED: u64 = 1 << 20;
-/// With these the server would send a part of the body, none, or another encoding of it.
-const NOT_SENT: &str = "accept-encoding connection content-length expect host if-match if-modified-since if-none-match \
-    if-range keep-alive proxy-authorization proxy-connection range te transfer-encoding upgrade";
+/// A step that asks more often than this for one small response is waiting for it to change.
+const REPEATS_OF_POLLING: u32 = 5;
+const LARGEST_POLLED: u64 = 1 << 20;
+/// In a replay nothing changes, so such a step would never end.
+const MOST_REPEATS: u32 = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Recording,
+    Replaying,
+}
+
+#[derive(Clone)]
+enum Source {
+    Known(Response),
+    Server(Arc<Arrival>),
+}
 
 pub struct Tape<'a> {
-    pub(super) machine: &'a Machine<'a>,
-    known: BTreeMap<&'a Asked, &'a Response>,
-    /// With none, nothing new is recorded.
-    secrets: Option<Secrets>,
-    asked: Mutex<BTreeMap<Asked, Arc<Mutex<Option<Response>>>>>,
-    used_network: AtomicBool,
-    used_known: AtomicBool,
-    has_refused: AtomicBool,
+    recorder: Recorder<'a>,
+    pub mode: Mode,
+    format: Format,
+    known: BTreeMap<Asked, &'a Response>,
+    /// Where each request was last answered from, and how often it was made.
+    asked: Mutex<BTreeMap<Asked, (Source, u32)>>,
+    /// Whether a known response was used, and none was found to have changed on its server.
+    may_be_outdated: AtomicBool,
     /// The first thing that fails the step, however its program takes it.
     refusal: Mutex<Option<anyhow::Error>>,
 }
 
 impl<'a> Tape<'a> {
-    pub fn replaying(machine: &'a Machine<'a>, known: &'a [Response]) -> Self {
-        let known = known.iter().map(|response| (&response.request, response)).collect();
-        let (secrets, asked, used_network, used_known, has_refused, refusal) = Default::default();
-        Self { machine, known, secrets, asked, used_network, used_known, has_refused, refusal }
+    pub fn new(machine: &'a Machine<'a>, mode: Mode, format: Format, known: &'a [Response], secrets: Secrets) -> Self {
+        let usable = known.iter().filter(|response| mode == Mode::Replaying || !response.is_outage());
+        let realms = Mutex::default();
+        Self {
+            recorder: Recorder { machine, secrets: Mutex::new(secrets), realms, patience: Patience::default() },
+            mode,
+            format,
+            known: usable.map(|response| (response.request.without_tokens(), response)).collect(),
+            asked: Mutex::default(),
+            may_be_outdated: false.into(),
+            refusal: Mutex::default(),
+        }
     }
 
-    pub fn recording(
-        machine: &'a Machine<'a>,
-        known: &'a [Response],
-        secrets: BTreeMap<String, Option<String>>,
-    ) -> Self {
-        let mut tape = Self { secrets: Some(Secrets::new(secrets)), ..Self::replaying(machine, known) };
-        tape.known.retain(|_, response| !response.is_outage());
-        tape
+    pub(super) fn machine(&self) -> &Machine<'a> {
+        self.recorder.machine
     }
 
-    /// Sorted by request.
+    /// The ports on which the step's 127.0.0.1 is this machine's.
+    pub(super) fn host_ports(&self) -> HostPorts {
+        if self.mode == Mode::Recording && self.machine().grants.host_network {
+            return HostPorts::All;
+        }
+        let urls = self.known.keys().filter_map(|asked| asked.url.parse::<Url>().ok());
+        HostPorts::Only(urls.filter(is_loopback).filter_map(|url| url.port_or_known_default()).collect::<BTreeSet<_>>())
+    }
+
+    pub(super) fn step_has_ended(&self, has_succeeded: bool) {
+        self.recorder.patience.step_has_ended(has_succeeded);
+    }
+
+    /// Sorted by request. Of one that was made again, the last answer counts.
     pub fn responses(&self) -> Vec<Response> {
-        held(&self.asked).values().filter_map(|slot| held(slot).clone()).collect()
+        let response = |(source, _): &(Source, u32)| match source {
+            Source::Known(response) => Some(response.clone()),
+            Source::Server(arrival) => match arrival.end()? {
+                End::Recorded(response) | End::RecordedWithout(response, _) => Some(response),
+                End::Failed(..) => None,
+            },
+        };
+        held(&self.asked).values().filter_map(response).collect()
     }
 
-    pub fn used_network(&self) -> bool {
-        self.used_network.load(Ordering::Relaxed)
-    }
-
-    /// Whether a known response was used, and none was found to have changed on its server.
+    /// Whether the step may do better if none of the known responses is used.
     pub fn may_be_outdated(&self) -> bool {
-        self.used_known.load(Ordering::Relaxed) && !self.has_refused.load(Ordering::Relaxed)
+        self.may_be_outdated.load(Ordering::Relaxed)
     }
 
-    pub fn take_refusal(&self) -> Option<anyhow::Error> {
-        held(&self.refusal).take()
+    pub(super) fn refuse(&self, error: anyhow::Error) {
+        held(&self.refusal).get_or_insert(error);
+    }
+
+    pub(super) fn has_refused(&self) -> bool {
+        held(&self.refusal).is_some()
+    }
+
+    /// What fails the step in place of its own `result`.
+    pub fn verdict<T>(&self, result: &Result<T>) -> Option<anyhow::Error> {
+        held(&self.refusal).take().or_else(|| {
+            let outage = self.outage(result.is_ok())?;
+            self.may_be_outdated.store(false, Ordering::Relaxed);
+            Some(outage.into())
+        })
+    }
+
+    /// A request whose last try got no whole answer. What the step made of that would be in the image for good.
+    fn outage(&self, has_succeeded: bool) -> Option<Problem> {
+        held(&self.asked).iter().find_map(|(asked, (source, _))| {
+            let Source::Server(arrival) = source else { return None };
+            let End::Failed(cause, _) = arrival.end()? else { return None };
+            // A step that fails takes its requests with it.
+            if !has_succeeded && cause == Abandoned.to_string() {
+                return None;
+            }
+            let hint = "an outage is never pinned, so try again when that server answers. If it is gone for good, \
+                        take it out of the step, or name another for it under [mirrors] in mlimg's settings";
+            Some(Problem::failed(format!("cannot record {asked}: {cause}")).hint(hint))
+        })
     }
 
     /// After an error the connection is of no more use.
-    pub(super) fn answer(&self, request: &Request, url: &Url, client: &mut dyn Write) -> Result<()> {
-        let asked = Asked::of(request, url);
-        let slot = held(&self.asked).entry(asked.clone()).or_default().clone();
-        let mut slot = held(&slot);
-        if slot.as_ref().is_none_or(|response| response.is_outage() && self.secrets.is_some()) {
-            let mut passed = None;
-            match self.get(request, url, asked.clone(), &mut Tee { client, passed: &mut passed }) {
-                Ok(response) => *slot = Some(response),
-                // The program sees the download break, and may try again.
-                Err(error) if passed.is_some() => {
-                    tracing::warn!("{asked} broke off: {error:#}");
-                    return Err(error);
-                }
-                Err(error) => {
-                    held(&self.refusal).get_or_insert(error);
-                    self.has_refused.store(true, Ordering::Relaxed);
-                    // Not a 5xx, which the program would retry.
-                    return write_head(client, 424, [].into_iter(), Some(0));
-                }
-            }
-            if let Some(passed) = passed {
-                return Ok(passed?);
-            }
+    pub(super) fn answer<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        request: &Request,
+        url: &Url,
+        client: &mut dyn Write,
+    ) -> Result<()> {
+        if let Some(token) = text::token_in_path(url.as_str()) {
+            held(&self.recorder.secrets).add_token_of_path(token, mask_of(token));
         }
-        let response = slot.clone().context("there is no response")?;
-        drop(slot);
-        self.send(request, &response, client)
-    }
-
-    fn get(&self, request: &Request, url: &Url, asked: Asked, tee: &mut Tee) -> Result<Response> {
-        // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
-        let is_head = request.method == Method::HEAD;
-        let whole = || self.known.get(&Asked { method: Method::GET.to_string(), ..asked.clone() }).filter(|_| is_head);
-        if let Some(known) = self.known.get(&asked).or_else(whole) {
-            self.used_known.store(true, Ordering::Relaxed);
-            let response = Response { request: asked, sha256: known.sha256.filter(|_| !is_head), ..(*known).clone() };
-            return fetch(self.machine, &response).map(|()| response);
-        }
-        let Some(secrets) = &self.secrets else {
-            let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says; \
-                if this is a program's telemetry or its check for updates, turn that off";
-            bail!(Problem::failed(format!("it asked for {asked}, which was not recorded")).hint(hint));
-        };
-        self.used_network.store(true, Ordering::Relaxed);
-        self.record(secrets, request, url, asked.clone(), tee).with_context(|| format!("cannot record {asked}"))
-    }
-
-    fn record(&self, secrets: &Secrets, request: &Request, url: &Url, asked: Asked, tee: &mut Tee) -> Result<Response> {
-        let mut headers = HeaderMap::new();
-        for (name, value) in request.headers.iter().filter(|(name, _)| !NOT_SENT.split(' ').any(|it| it == *name)) {
-            let value = secrets.reveal_in_header(&String::from_utf8_lossy(value.as_bytes()))?;
-            headers.append(name, value.try_into().with_context(|| format!("its {name} is not one line of text"))?);
-        }
-        let body =
-            str::from_utf8(&request.body).map_or(Ok(request.body.clone()), |it| secrets.reveal(it).map(Into::into))?;
-        let (method, url) = (request.method.clone(), secrets.reveal(url.as_str())?.parse()?);
-        let (mut reply, first) = match (Outgoing { method, url, headers, body }).send(self.machine, true) {
-            Ok(both) => both,
-            Err(error) if error.is::<Problem>() => return Err(error),
-            // The step may do without, and then must on replay too.
+        let asked = Asked::of(request, url, &held(&self.recorder.secrets));
+        let source = self.source(scope, request, url, asked).and_then(|source| self.with_body(source, url));
+        let arrival = match source {
+            Ok(Source::Server(arrival)) => arrival,
+            Ok(Source::Known(response)) => return self.send_stored(request, &response, client),
             Err(error) => {
-                tracing::warn!("{}", secrets.hide(&format!("{error:#}")));
-                return Ok(Response::empty(asked, 502));
+                self.refuse(error);
+                // Not a 5xx, which the program would retry.
+                return self.head(424, &BTreeMap::new(), Some(0)).send(request, client, |_| Ok(std::io::empty()));
             }
         };
-        let mut response = Response::empty(asked, reply.status().as_u16());
-        // The Hub's client reads these from the redirect.
-        let value = |name: &str| first.get(name).filter(|_| name.starts_with("x-")).or(reply.headers().get(name));
-        let etag = value("x-repo-commit").and(Some("etag"));
-        let kept = KEPT_HEADERS.split_whitespace().chain(etag);
-        response.headers =
-            kept.filter_map(|name| Some((name.into(), secrets.hide(value(name)?.to_str().ok()?)))).collect();
-        // An error's page has the request's ID.
-        if !reply.status().is_success() {
-            return Ok(response);
-        }
-        response.size = value("content-length").and_then(|length| length.to_str().ok()?.parse().ok());
-        if request.method == Method::HEAD {
-            return Ok(response);
-        }
-        let (mut start, mut stored) = (Vec::new(), self.machine.store.writer()?);
-        if reply.by_ref().take(SEARCHED).read_to_end(&mut start).is_err() {
-            return Ok(Response::empty(response.request, 502));
-        }
-        if (start.len() as u64) < SEARCHED {
-            if let Ok(text) = str::from_utf8(&start) {
-                secrets.learn_from(&response.request.url, text);
-                start = secrets.hide(text).into();
+        // A range of a body cannot be told without its length.
+        match arrival.start(|head| head.size.is_some() || request.header("range").is_none()) {
+            Start::Growing(head, mut body) => self.head_of(&head, head.size).send(request, client, |start| {
+                body.position = start;
+                Ok(body)
+            }),
+            Start::Ended(End::Recorded(response) | End::Failed(_, Some(response))) => {
+                self.send_stored(request, &response, client)
             }
-            stored.write_all(&start)?;
-        } else if request.header("range").is_some() {
-            io::copy(&mut start.as_slice().chain(reply), &mut stored)?;
-        } else {
-            tee.copy(&response, start.as_slice().chain(reply), &mut stored)?;
+            Start::Ended(End::RecordedWithout(response, real)) => {
+                let rest = |start: u64| Ok(Cursor::new(&real[start as usize..]));
+                self.head_of(&response, Some(real.len() as u64)).send(request, client, rest)
+            }
+            Start::Ended(End::Failed(cause, None)) => bail!(cause),
         }
-        let blob = stored.commit()?;
-        (response.sha256, response.size) = (Some(blob.digest).filter(|_| blob.size > 0), Some(blob.size));
-        Ok(response)
     }
 
-    fn send(&self, request: &Request, response: &Response, client: &mut dyn Write) -> Result<()> {
-        let Some(blob) = response.blob() else {
+    fn source<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        request: &Request,
+        url: &Url,
+        asked: Asked,
+    ) -> Result<Source> {
+        let mut all = held(&self.asked);
+        let (earlier, count) = all.get(&asked).cloned().map_or((None, 1), |(source, count)| (Some(source), count + 1));
+        let usable = match (earlier, self.mode) {
+            (None, _) => self.known(&asked).map(Source::Known),
+            (Some(_), Mode::Replaying) if count > MOST_REPEATS => {
+                let problem =
+                    Problem::failed(format!("it asked {MOST_REPEATS} times for {asked}, which cannot change"));
+                bail!(problem.hint("record it anew with `mlimg lock --upgrade`"));
+            }
+            (Some(source), Mode::Replaying) => Some(source),
+            (Some(source), Mode::Recording) => Some(source).filter(|source| !is_worth_asking_again(source, count)),
+        };
+        let source = match usable {
+            Some(source) => source,
+            None => Source::Server(self.record(scope, request, url, asked.clone())?),
+        };
+        all.insert(asked, (source.clone(), count));
+        Ok(source)
+    }
+
+    fn known(&self, asked: &Asked) -> Option<Response> {
+        // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
+        let is_head = asked.method == Method::HEAD.as_str();
+        let whole = || self.known.get(&Asked { method: Method::GET.to_string(), ..asked.clone() }).filter(|_| is_head);
+        let known = self.known.get(asked).or_else(whole)?;
+        self.may_be_outdated.store(true, Ordering::Relaxed);
+        self.recorder.note_realm(known);
+        Some(Response { request: asked.clone(), sha256: known.sha256.filter(|_| !is_head), ..(*known).clone() })
+    }
+
+    /// The step's own URL has what the lock hides, such as a token in its path.
+    fn with_body(&self, source: Source, url: &Url) -> Result<Source> {
+        if let Source::Known(response) = &source {
+            let has_secret = held(&self.recorder.secrets).any_is_in(url.as_str());
+            let url = if has_secret { &response.request.url } else { url.as_str() };
+            // Recording anew would move every pin of the step, which only `--upgrade` may.
+            bodies::fetch(self.machine(), response, url)
+                .inspect_err(|_| self.may_be_outdated.store(false, Ordering::Relaxed))?;
+        }
+        Ok(source)
+    }
+
+    fn record<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        request: &Request,
+        url: &Url,
+        asked: Asked,
+    ) -> Result<Arc<Arrival>> {
+        if self.mode == Mode::Replaying {
+            let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says; \
+                        if this is a program's telemetry or its check for updates, turn that off";
+            bail!(Problem::failed(format!("it asked for {asked}, which was not recorded")).hint(hint));
+        }
+        if is_loopback(url) && !self.machine().grants.host_network {
+            let problem = Problem::failed(format!("it asked for {asked}, which is on this machine"));
+            bail!(problem.hint("pass --network host, or give that server a name under [mirrors] in mlimg's settings"));
+        }
+        if request.header("authorization").is_some_and(|login| login.contains(STAND_IN_START)) {
+            bail!("{asked} needs a token that was not kept");
+        }
+        let outgoing = Outgoing::of(request, url);
+        let service = Service::asked_by(request, url, &held(&self.recorder.realms));
+        let arrival = Arc::new(Arrival::default());
+        let shared = arrival.clone();
+        scope.spawn(move || {
+            let end = self.recorder.record(&outgoing, asked.clone(), service, &shared).unwrap_or_else(|error| {
+                let cause = held(&self.recorder.secrets).hide(&format!("{error:#}"));
+                // Such as a link-local address, or --offline. No second try does better.
+                if error.is::<Problem>() {
+                    self.may_be_outdated.store(false, Ordering::Relaxed);
+                    self.refuse(
+                        Problem { message: format!("cannot record {asked}: {cause}"), ..Problem::of(&error) }.into(),
+                    );
+                }
+                End::Failed(cause, None)
+            });
+            shared.finish(end);
+        });
+        Ok(arrival)
+    }
+
+    fn head(&self, status: u16, headers: &BTreeMap<String, String>, length: Option<u64>) -> Head {
+        let secrets = held(&self.recorder.secrets);
+        // A client that may store a response must still ask each time, or its requests would depend on the clock.
+        let caching = if self.format.records_unnoticed { "no-cache" } else { "no-store" };
+        let headers = headers.iter().map(|(name, value)| (name.clone(), secrets.reveal(value))).collect();
+        Head { status, caching, headers, length }
+    }
+
+    fn head_of(&self, response: &Response, length: Option<u64>) -> Head {
+        self.head(response.status, &response.headers, length)
+    }
+
+    fn send_stored(&self, request: &Request, response: &Response, client: &mut dyn Write) -> Result<()> {
+        let store = self.machine().store;
+        let Some(blob) = response.blob().filter(|blob| response.is_success() || store.has(blob)) else {
             let length = if request.method == Method::HEAD { response.size } else { Some(0) };
-            return write_head(client, response.status, headers_of(response), length);
+            return self.head_of(response, length).send(request, client, |_| Ok(std::io::empty()));
         };
-        let mut body = self.machine.store.open_blob(&blob.digest)?;
-        let (status, range, length) = match request.range(blob.size).filter(|_| response.status == 200) {
-            None => (response.status, None, blob.size),
-            Some((_, 0)) => (416, Some(format!("bytes */{}", blob.size)), 0),
-            Some((first, length)) => {
-                body.seek(SeekFrom::Start(first))?;
-                (206, Some(format!("bytes {first}-{}/{}", first + length - 1, blob.size)), length)
-            }
-        };
-        let range = range.as_deref().map(|range| ("content-range", range));
-        write_head(client, status, headers_of(response).chain(range), Some(length))?;
-        Ok(io::copy(&mut io::BufReader::with_capacity(1 << 17, body.take(length)), client).map(drop)?)
-    }
-}
-
-fn headers_of(response: &Response) -> impl Iterator<Item = (&str, &str)> {
-    response.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()))
-}
-
-/// Passes a large body on while it is stored, so that the program does not time out.
-struct Tee<'a> {
-    client: &'a mut dyn Write,
-    /// Set once the program has been sent anything. The body is stored to its end even if the program has gone.
-    passed: &'a mut Option<io::Result<()>>,
-}
-
-impl Tee<'_> {
-    fn copy(&mut self, response: &Response, mut body: impl Read, stored: &mut impl Write) -> Result<()> {
-        let head = write_head(self.client, response.status, headers_of(response), response.size);
-        let (passed, mut buffer) = (self.passed.insert(head.map_err(io::Error::other)), vec![0; 1 << 17]);
-        loop {
-            let count = body.read(&mut buffer)?;
-            stored.write_all(&buffer[..count])?;
-            if passed.is_ok() {
-                *passed = match response.size {
-                    Some(_) => self.client.write_all(&buffer[..count]),
-                    None => write_chunk(self.client, &buffer[..count]),
-                };
-            }
-            if count == 0 {
-                return Ok(());
-            }
-        }
-    }
-}
-
-/// Brings the bodies into the store: from the shared cache, or from their servers if those still send the same.
-pub fn fetch_all(machine: &Machine, responses: &[Response]) -> Result<Vec<Blob>> {
-    let blobs: Vec<_> = responses.iter().filter_map(Response::blob).collect();
-    let is_usable = |known: &Vec<Blob>| *known == blobs && blobs.iter().all(|blob| machine.store.has(blob));
-    machine.store.memoize("responses", &blobs, is_usable, || {
-        parallel::map(PARALLEL_TRANSFERS, responses, |response| fetch(machine, response)).map(|_| blobs.clone())
-    })
-}
-
-/// No secret is sent for this, as the lock may be anyone's.
-fn fetch(machine: &Machine, response: &Response) -> Result<()> {
-    let Some(blob) = response.blob().filter(|blob| !machine.store.has(blob)) else { return Ok(()) };
-    let Asked { url, method, accept, .. } = &response.request;
-    let download = || {
-        ensure!(method == "GET", "only a GET is sent again");
-        let url = WebUrl::foreign(url)?;
-        let download = Download { label: &url.file_name(), digest: Some(blob.digest), size: Some(blob.size) };
-        download.run(machine.store, |headers| {
-            let mut headers = headers.clone();
-            headers.insert(ACCEPT, accept.as_deref().unwrap_or("*/*").try_into()?);
-            let outgoing = Outgoing { method: Method::GET, url: url.url().clone(), headers, body: Vec::new() };
-            successful(outgoing.send(machine, false)?.0, &url)
+        // The step might take a broken connection for an answer.
+        let mut body = store.open_blob(&blob.digest).map_err(|error| self.refuse(error)).ok().context("no body")?;
+        self.head_of(response, Some(blob.size)).send(request, client, |start| {
+            body.seek(SeekFrom::Start(start))?;
+            Ok(body)
         })
-    };
-    download().map(drop).map_err(|error| {
-        let problem =
-            Problem::failed(format!("the recorded response to {} cannot be had: {error:#}", response.request));
-        problem.hint("build from a bundle or with the shared cache, or record anew with `mlimg lock --upgrade`").into()
-    })
+    }
+}
+
+/// While recording, for a request that is made for the `count`th time.
+fn is_worth_asking_again(source: &Source, count: u32) -> bool {
+    let is_polled = |response: &Response| count > REPEATS_OF_POLLING && response.size < Some(LARGEST_POLLED);
+    match source {
+        Source::Known(response) => is_polled(response),
+        Source::Server(arrival) => match arrival.end() {
+            None => false,
+            Some(End::Failed(..)) => true,
+            Some(End::Recorded(response) | End::RecordedWithout(response, _)) => {
+                response.status >= 400 || is_polled(&response)
+            }
+        },
+    }
 }

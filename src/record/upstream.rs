@@ -6,14 +6,37 @@ use anyhow::{Result, bail};
 use reqwest::Method;
 use reqwest::blocking::Response;
 use reqwest::header::{AUTHORIZATION, COOKIE, HeaderMap, LOCATION};
-use url::Url;
+use url::{Host, Url};
 
+use super::patience::Patience;
+use super::wire::Request;
+use crate::http::{self, Logins};
 use crate::machine::Machine;
 use crate::python::{configured, uv};
 use crate::util::WebUrl;
 
 const MOST_REDIRECTS: usize = 20;
 
+/// With these the server would send a part of the body, none, or another encoding of it.
+const NOT_SENT: &str = "accept-encoding connection content-length expect host if-match if-modified-since if-none-match \
+                        if-range keep-alive proxy-authorization proxy-connection range te transfer-encoding upgrade";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Redirects {
+    FollowAll,
+    /// One to a new query is followed, as that is a signature which expires. Any other is for the step to follow,
+    /// since relative links start at its target.
+    KeepPlain,
+}
+
+pub struct Reply {
+    /// The headers of the first reply, which may be a redirect.
+    pub first: HeaderMap,
+    pub last: Response,
+    pub was_redirected: bool,
+}
+
+#[derive(Clone)]
 pub struct Outgoing {
     pub method: Method,
     pub url: Url,
@@ -22,20 +45,27 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// A redirect to a new query is followed here, as that is a signature which expires. Any other is returned if
-    /// `keeps_redirects`, since relative links start at its target. Also returns the first reply's headers.
-    pub fn send(mut self, machine: &Machine, mut keeps_redirects: bool) -> Result<(Response, HeaderMap)> {
+    pub fn of(request: &Request, url: &Url) -> Self {
+        let mut headers = request.headers.clone();
+        NOT_SENT.split_whitespace().for_each(|name| drop(headers.remove(name)));
+        Self { method: request.method.clone(), url: url.clone(), headers, body: request.body.clone() }
+    }
+
+    pub fn send(mut self, machine: &Machine, mut redirects: Redirects, patience: &Patience) -> Result<Reply> {
         let mut first = None;
-        for _ in 0..MOST_REDIRECTS {
+        for count in 0..MOST_REDIRECTS {
             let url = WebUrl::foreign(&on_own_index(machine, &self.url)?)?;
-            let reply = machine.http.relay(&self.method, &url, &self.headers, &self.body)?;
+            let logins = logins_for(machine, &url)?;
+            let http = machine.http.clone();
+            let hop = self.clone();
+            let reply = patience.wait_for(move || http.relay(&hop.method, &url, &hop.headers, &hop.body, logins))?;
             let first = first.get_or_insert_with(|| reply.headers().clone());
             let location = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection());
             let next = location.and_then(|location| self.url.join(location.to_str().ok()?).ok());
             let is_plain =
                 |next: &Url| next.username().is_empty() && (next.query().is_none() || next.query() == self.url.query());
-            let Some(next) = next.filter(|next| !keeps_redirects || !is_plain(next)) else {
-                return Ok((reply, first.clone()));
+            let Some(next) = next.filter(|next| redirects == Redirects::FollowAll || !is_plain(next)) else {
+                return Ok(Reply { first: first.clone(), last: reply, was_redirected: count > 0 });
             };
             if next.origin() != self.url.origin() {
                 [AUTHORIZATION, COOKIE].iter().for_each(|name| drop(self.headers.remove(name)));
@@ -43,10 +73,37 @@ impl Outgoing {
             if self.method != Method::HEAD && ![307, 308].contains(&reply.status().as_u16()) {
                 (self.method, self.body) = (Method::GET, Vec::new());
             }
-            (self.url, keeps_redirects) = (next, false);
+            self.url = next;
+            redirects = Redirects::FollowAll;
         }
         bail!("it is redirected more than {MOST_REDIRECTS} times")
     }
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost" || name.ends_with(".localhost"),
+        Some(Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
+        Some(Host::Ipv6(address)) => address.to_canonical().is_loopback() || address.is_unspecified(),
+        None => false,
+    }
+}
+
+fn own_index(machine: &Machine) -> Option<Result<WebUrl>> {
+    machine.settings.index.clone().map(Ok).or_else(|| configured::stated_index(machine.store))
+}
+
+/// A step is lent the logins of the mirrors, of the default index, and of the hosts that `--login` names.
+fn logins_for(machine: &Machine, url: &WebUrl) -> Result<Logins> {
+    let is_named = |host: &String| [url.url().host_str().unwrap_or_default(), url.url().authority()].contains(&&**host);
+    let is_mirrored = machine.http.mirrored(url)? != *url;
+    if is_mirrored || machine.grants.logins.iter().any(is_named) {
+        return Ok(Logins::Lent);
+    }
+    // Finding the default index takes a moment, which only a host with a login is worth.
+    let is_index = http::login_for(url).is_some()
+        && own_index(machine).transpose()?.is_some_and(|index| index.url().origin() == url.url().origin());
+    Ok(if is_index { Logins::Lent } else { Logins::Withheld })
 }
 
 /// What is asked of the public Python index goes to this machine's, if it names one.
@@ -54,7 +111,7 @@ fn on_own_index(machine: &Machine, url: &Url) -> Result<String> {
     static INDEXES: OnceLock<Option<(Url, Url)>> = OnceLock::new();
     // Only uv knows the public one, and a step that asks no index should not need uv.
     if INDEXES.get().is_none() && url.path().starts_with("/simple/") {
-        let own = machine.settings.index.clone().map(Ok).or_else(|| configured::stated_index(machine.store));
+        let own = own_index(machine);
         let both = |own: WebUrl| {
             let [public, own] = [&*uv::public_index(machine.store)?, own.as_folder()].map(|url| format!("{url}/"));
             anyhow::Ok((public.parse()?, own.parse()?))

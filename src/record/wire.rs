@@ -91,23 +91,64 @@ impl Request {
     }
 }
 
-/// With no `length`, chunks follow.
-pub fn write_head<'a>(
-    output: &mut dyn Write,
-    status: u16,
-    headers: impl Iterator<Item = (&'a str, &'a str)>,
-    length: Option<u64>,
-) -> Result<()> {
-    let reason = StatusCode::from_u16(status).context("a status is not valid")?.canonical_reason().unwrap_or("Other");
-    // A client's cache would hold the time.
-    let fixed = "Last-Modified: Sat, 01 Jan 2000 00:00:00 GMT\r\nCache-Control: no-store\r\n";
-    let mut head = format!("HTTP/1.1 {status} {reason}\r\n{fixed}");
-    head.extend(headers.map(|(name, value)| format!("{name}: {value}\r\n")));
-    head += &length.map_or("Transfer-Encoding: chunked".into(), |length| format!("Content-Length: {length}"));
-    Ok(output.write_all((head + "\r\n\r\n").as_bytes())?)
+pub struct Head {
+    pub status: u16,
+    /// For `Cache-Control`.
+    pub caching: &'static str,
+    pub headers: Vec<(String, String)>,
+    pub length: Option<u64>,
 }
 
-/// An empty one is the last.
-pub fn write_chunk(output: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
-    output.write_all(&[format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
+impl Head {
+    /// Sends it with the body, or with the range of that which was asked for. `body_from` reads from a byte on.
+    pub fn send<R: Read>(
+        mut self,
+        request: &Request,
+        client: &mut dyn Write,
+        body_from: impl FnOnce(u64) -> Result<R>,
+    ) -> Result<()> {
+        if request.method == Method::HEAD {
+            return self.write(client, false);
+        }
+        let start = self.narrow_to_range(request);
+        let is_chunked = self.length.is_none() && request.keeps_alive;
+        self.write(client, is_chunked)?;
+        let mut body = body_from(start)?.take(self.length.unwrap_or(u64::MAX));
+        let mut buffer = vec![0; 1 << 17];
+        loop {
+            let count = body.read(&mut buffer)?;
+            if is_chunked {
+                client.write_all(&[format!("{count:x}\r\n").as_bytes(), &buffer[..count], b"\r\n"].concat())?;
+            } else {
+                client.write_all(&buffer[..count])?;
+            }
+            if count == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns the range's first byte.
+    fn narrow_to_range(&mut self, request: &Request) -> u64 {
+        let Some(size) = self.length.filter(|size| *size > 0 && self.status == 200) else { return 0 };
+        let Some((first, length)) = request.range(size) else { return 0 };
+        let range = if length == 0 { "*".to_owned() } else { format!("{first}-{}", first + length - 1) };
+        self.status = if length == 0 { 416 } else { 206 };
+        self.headers.push(("content-range".into(), format!("bytes {range}/{size}")));
+        self.length = Some(length);
+        first.min(size)
+    }
+
+    fn write(&self, client: &mut dyn Write, is_chunked: bool) -> Result<()> {
+        let Self { status, caching, .. } = self;
+        let reason =
+            StatusCode::from_u16(*status).context("a status is not valid")?.canonical_reason().unwrap_or("Other");
+        // A client may give a file this time.
+        let mut text = format!("HTTP/1.1 {status} {reason}\r\nLast-Modified: Sat, 01 Jan 2000 00:00:00 GMT\r\n");
+        text += &format!("Cache-Control: {caching}\r\n");
+        text.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+        text.extend(self.length.map(|length| format!("Content-Length: {length}\r\n")));
+        text.extend(is_chunked.then_some("Transfer-Encoding: chunked\r\n"));
+        Ok(client.write_all((text + "\r\n").as_bytes())?)
+    }
 }

@@ -45,7 +45,7 @@ impl Locker<'_> {
                 .cloned()
                 .unwrap_or_default(),
             specs: [wishes.packages.clone(), file.specs.clone()].concat(),
-            constraints: Vec::new(),
+            constraints: conda::pinned_in(machine.store, &assembly.image.layers, &assembly.tree, prefix.as_str())?,
             virtual_packages: &virtual_packages,
             installed: &installed,
             preferred: earlier
@@ -67,7 +67,11 @@ impl Locker<'_> {
                 .iter()
                 .map(|(record, channel, file)| (record.clone(), Some((channel.clone(), file.clone()))))
                 .collect(),
-            None => solve(self, &mut request)?,
+            None => {
+                let takes_defaults =
+                    wishes.channels.is_empty() && !file.channels.is_empty() && !file.has_only_its_channels;
+                solve(self, &mut request, takes_defaults)?
+            }
         };
         let own_python = chosen.iter().map(|(record, _)| record).find(|record| record.name.as_normalized() == "python");
         let site_packages = own_python.map(|record| {
@@ -132,12 +136,26 @@ impl Locker<'_> {
 type Chosen = Vec<(rattler_conda_types::PackageRecord, Option<(Channel, String)>)>;
 
 /// Each package, with its channel and file unless it is the base's.
-fn solve(locker: &Locker, request: &mut Request) -> Result<Chosen> {
+fn solve(locker: &Locker, request: &mut Request, takes_defaults: bool) -> Result<Chosen> {
     // Another would not see what the base has installed for this one.
     if let Some((major, minor)) = request.installed.get("python").and_then(|it| it.record.version.as_major_minor()) {
         request.constraints.push(format!("python={major}.{minor}").parse()?);
     }
-    let records = conda::solve(locker.machine, request)?;
+    let members = |channels: &[Channel]| {
+        let all = channels.iter().map(|channel| channel.members(&locker.machine.settings));
+        anyhow::Ok(all.collect::<Result<Vec<_>>>()?.concat())
+    };
+    request.channels = members(&request.channels)?;
+    let records = conda::solve(locker.machine, request).or_else(|error| {
+        // conda searches these after a file's own. They are large, so they are only read when those will not do.
+        let mut more = if takes_defaults { members(&Channel::configured()?)? } else { Vec::new() };
+        more.retain(|channel| !request.channels.contains(channel));
+        if more.is_empty() {
+            return Err(error);
+        }
+        request.channels.extend(more);
+        conda::solve(locker.machine, request)
+    })?;
     let builds = records.iter().map(|record| &record.package_record).filter(|it| it.build.to_string().contains("cpu"));
     let for_cpu: Vec<_> = builds
         .map(|record| record.name.as_normalized())

@@ -113,7 +113,7 @@ impl Locker<'_> {
             );
         }
         let platform = lock.platform();
-        let stage = lock.base.stage.as_ref().map(|stage| Digest::of_value(&stage.for_embedding())).transpose()?;
+        let stage = lock.base.stage.as_ref().map(|stage| Digest::of_value(&stage.portable())).transpose()?;
         let base = (lock.base.digest.or(stage), lock.base.bootstrap.as_ref().map(Plan::key));
         let question = Digest::of_value(&(base, &wanted, &remove, wishes.base_sources, &wishes.repositories))?;
         let question = if reinstall { Digest::of_value(&(question, reinstall))? } else { question };

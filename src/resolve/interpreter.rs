@@ -6,6 +6,7 @@ use pep440_rs::{Operator, VersionSpecifier, VersionSpecifiers};
 use super::Locker;
 use crate::assemble::Assembly;
 use crate::manifest::{Copy, PipInputs};
+use crate::python::project::Followed;
 use crate::python::{Inventory, Version};
 use crate::util::Problem;
 
@@ -28,19 +29,22 @@ impl Locker<'_> {
     pub(super) fn interpreter(&self, assembly: &Assembly, inputs: &PipInputs) -> Result<Interpreter> {
         let sections = &self.manifest.sections;
         let stated = sections.pip.python_version();
+        let file = sections.conda.environment(&self.manifest.folder(), assembly.platform)?;
+        let is_in_conda = file.locked.is_some()
+            || file.specs.iter().chain(&sections.conda.packages).any(|spec| spec.name == "python");
+        // The manifest's own choice comes before `.python-version`.
+        let requested = if is_in_conda || sections.pip.python.is_some() { None } else { requested(&inputs.project)? };
         let (wanted, origin) = match (&stated, &inputs.project.python) {
             (Some(version), _) => (starting_with(version)?, "`python` in [pip]".to_owned()),
+            _ if let Some(version) = &requested => (starting_with(version)?, ".python-version".to_owned()),
             (None, Some(wanted)) => (wanted.clone(), "the project".to_owned()),
             _ => return Ok(Interpreter::default()),
         };
         let mut found = Interpreter {
             wanted: Some((wanted.clone(), origin.clone())),
-            version: stated.clone(),
+            version: stated.clone().or(requested),
             ..Interpreter::default()
         };
-        let file = sections.conda.environment(&self.manifest.folder(), assembly.platform)?;
-        let is_in_conda = file.locked.is_some()
-            || file.specs.iter().chain(&sections.conda.packages).any(|spec| spec.name == "python");
         if is_in_conda || (stated.is_none() && sections.pip.python.is_some()) {
             return Ok(found);
         }
@@ -63,17 +67,36 @@ impl Locker<'_> {
                 return Ok(found);
             }
         }
-        let hinted = inputs
-            .project
-            .preferred_python
-            .clone()
-            .filter(|hint| minors.iter().any(|minor| hint.release().get(1) == Some(minor)));
-        found.version = stated.or(hinted).or(minors.first().map(|minor| Version::new([3, **minor])));
+        found.version = found.version.or(minors.first().map(|minor| Version::new([3, **minor])));
         let Some(version) = &found.version else {
             bail!(Problem::usage(format!("no Python 3 is {wanted}, as {origin} asks")))
         };
         tracing::info!("The base has no Python {wanted}, which {origin} asks for, so it gets conda's {version}");
         Ok(Interpreter { comes_from_conda: true, ..found })
+    }
+}
+
+/// As uv does, this passes over what names no Python, such as an environment of pyenv's.
+fn requested(project: &Followed) -> Result<Option<Version>> {
+    let Some(request) = &project.python_request else { return Ok(None) };
+    let refuse = |why: String| {
+        Problem::usage(format!(".python-version asks for {request}, {why}"))
+            .hint("change it, or choose the image's Python with `python` in [pip]")
+    };
+    let number = request.trim_start_matches("cpython").trim_start_matches("python").trim_start_matches(['@', '-']);
+    let Ok(version) = number.parse::<Version>() else {
+        let is_a_python = number.starts_with(|c: char| c.is_ascii_digit() || "<>=~".contains(c))
+            || ["pypy", "graalpy"].iter().any(|name| request.starts_with(name));
+        return if is_a_python { Err(refuse("which is no plain version of CPython".into()).into()) } else { Ok(None) };
+    };
+    let minor = &version.release()[..version.release().len().min(2)];
+    let releases = [version.clone(), Version::new([minor, &[99]].concat())];
+    match &project.python {
+        _ if minor.len() < 2 => Ok(None),
+        Some(wanted) if !releases.iter().any(|release| wanted.contains(release)) => {
+            bail!(refuse(format!("but the project requires {wanted}")))
+        }
+        _ => Ok(Some(version)),
     }
 }
 

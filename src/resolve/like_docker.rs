@@ -1,30 +1,40 @@
 //! Under Docker's rules, fills in what a manifest takes from its base.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::image::Image;
 use crate::lockfile::Step;
 use crate::manifest::base_values::{self, SHELL, START, WORKDIR};
-use crate::manifest::{Base, ImageSettings};
+use crate::manifest::{Base, ImageSettings, Manifest};
 use crate::util::{Problem, files};
 
-/// The base has other `ONBUILD` lines than the manifest was written for.
+/// The base is not as the manifest assumes.
 #[derive(Debug, derive_more::Display)]
-#[display("the base {base} has these ONBUILD lines: {lines:?}")]
-pub struct Triggers {
+#[display("the base {base} has these ONBUILD lines: {triggers:?}")]
+pub struct BaseFacts {
     pub base: String,
-    pub lines: Vec<String>,
+    pub triggers: Vec<String>,
+    /// Its variables that win over a build argument which a stage inherits.
+    pub shadowing: BTreeSet<String>,
 }
 
-impl std::error::Error for Triggers {}
+impl std::error::Error for BaseFacts {}
 
-pub fn require_triggers(settings: &ImageSettings, base: &Image, named: &Base) -> Result<()> {
-    let lines: Vec<String> = base.setting("OnBuild");
-    if lines != settings.triggered {
-        let name = if let Base::Image(location) = named { location.to_string() } else { "manifest".into() };
+pub fn require_assumptions(manifest: &Manifest, base: &Image) -> Result<()> {
+    let triggers: Vec<String> = base.setting("OnBuild");
+    let shadowing: BTreeSet<_> =
+        base.environment().into_keys().filter(|name| manifest.inherited.contains(name)).collect();
+    if triggers != manifest.sections.image.triggered || !shadowing.is_empty() {
+        let name = match &manifest.sections.base {
+            Base::Image(location) => location.to_string(),
+            Base::Scratch => "scratch".into(),
+            _ => "manifest".into(),
+        };
         let hint = "make them the first steps and list them as `triggered` in [image], or build the Dockerfile itself";
         let problem = Problem::usage("the steps do not do what the base asks for").hint(hint);
-        bail!(anyhow::Error::new(Triggers { base: name, lines }).context(problem));
+        bail!(anyhow::Error::new(BaseFacts { base: name, triggers, shadowing }).context(problem));
     }
     Ok(())
 }

@@ -24,8 +24,8 @@ use crate::plan::{Operation, budget};
 use crate::source::Place;
 use crate::util::{Problem, files};
 use crate::{layer, python};
-pub use like_docker::Triggers;
-pub use recordings::Recorder;
+pub use like_docker::BaseFacts;
+pub use recordings::{Recorder, Subject};
 #[cfg(test)]
 pub use variables::expand_any;
 use variables::expanded;
@@ -43,6 +43,11 @@ fn plain(name: &str) -> String {
 }
 
 impl Upgrade {
+    pub const NOTHING: Self = Self::Named(Vec::new());
+
+    pub fn is_nothing(&self) -> bool {
+        matches!(self, Self::Named(names) if names.is_empty())
+    }
     pub fn frees(&self, name: &str) -> bool {
         match self {
             Self::All => true,
@@ -106,13 +111,13 @@ pub struct Locker<'a> {
     /// The folder that the lock will be in.
     pub folder: &'a Path,
     pub previous: Option<&'a Lock>,
-    pub upgrade: Upgrade,
+    pub upgrade: &'a Upgrade,
     pub platform: Option<Platform>,
     pub recorder: &'a Recorder,
 }
 
 impl Locker<'_> {
-    /// In the format that the manifest was read for.
+    /// In the newest format, for which the manifest must have been read.
     pub fn lock(&self) -> Result<Lock> {
         let (machine, wishes) = (self.machine, &self.manifest.sections);
         let platform =
@@ -136,7 +141,8 @@ impl Locker<'_> {
                 self.stage(stage, earlier, platform).with_context(|| format!("the stage {name}"))?,
             );
         }
-        if let Some(previous) = previous.filter(|previous| self.is_settled(previous, &lock)) {
+        let settled = previous.filter(|previous| self.is_settled(previous, &lock));
+        if let Some(previous) = settled.filter(|_| self.recorder.subject == Subject::Manifest) {
             let mut same = previous.clone();
             same.manifest = lock.manifest;
             return Ok(same);
@@ -145,14 +151,14 @@ impl Locker<'_> {
         (lock.sources, lock.copies) = (sources.pins(), self.copies()?);
         let is_like_docker = lock.image.is_like_docker();
         for value in lock.image.labels.values_mut().filter(|_| !is_like_docker) {
-            *value = sources::with_commits(value, &sources)?;
+            *value = variables::label(&sources::with_commits(value, &sources)?)?;
         }
         let mut assembly = assemble::start(machine, &lock, self.folder, &sources)?;
         if lock.base.stage.is_some() {
             lock.base.layers = assembly.image.layers.len();
         }
         if is_like_docker {
-            like_docker::require_triggers(&lock.image, &assembly.image, &wishes.base)?;
+            like_docker::require_assumptions(self.manifest, &assembly.image)?;
         }
         for copy in lock
             .copies
@@ -213,22 +219,53 @@ impl Locker<'_> {
         budget::wheel_layers(&lock, deletes)?;
         self.warn_of_little_disk(&lock)?;
         drop(assembly);
-        self.record(&mut lock, previous, &sources)?;
+        match settled {
+            Some(pins) => self.restore(&mut lock, pins)?,
+            None if self.recorder.subject == Subject::LockedDockerfile => {
+                anyhow::bail!(
+                    Problem::usage("the lock does not have the Dockerfile's pins").hint("run `mlimg lock` again")
+                )
+            }
+            None => self.record(&mut lock, previous, &sources)?,
+        }
         lock.unpin_own_code();
         Ok(lock)
     }
 
     fn stage(&self, manifest: &Manifest, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
         let platform = manifest.sections.image.platform.or(Some(platform));
-        Locker { manifest, previous, platform, upgrade: self.upgrade.clone(), ..*self }.lock()
+        Locker { manifest, previous, platform, ..*self }.lock()
     }
 
     /// Whether nothing has changed, and nothing is to be upgraded.
     fn is_settled(&self, previous: &Lock, new: &Lock) -> bool {
-        matches!(&self.upgrade, Upgrade::Named(names) if names.is_empty())
+        let as_stored =
+            |lock: &Lock| if self.recorder.subject == Subject::Manifest { lock.clone() } else { lock.pins_alone() };
+        self.upgrade.is_nothing()
+            && previous.format() == new.format()
             && previous.is_fresh_for(self.manifest)
             && previous.manifest.as_ref().map(|stamp| &stamp.path) == new.manifest.as_ref().map(|stamp| &stamp.path)
-            && (&previous.base, &previous.stages) == (&new.base, &new.stages)
+            && previous.base == new.base
+            && previous.stages == as_stored(new).stages
+    }
+
+    /// For a fresh lock of an older format, which keeps that for as long as nothing in it changes.
+    pub fn leaves_as_it_is(&self, old: &Lock) -> Result<bool> {
+        let path = files::relative_to(self.folder, &self.manifest.path)?;
+        if !self.upgrade.is_nothing()
+            || self.platform.is_some_and(|platform| platform != old.platform())
+            || old.manifest.as_ref().is_none_or(|stamp| stamp.path != path)
+            || (self.manifest.has_local_base() && self.base(Some(old), old.platform())?.digest != old.base.digest)
+        {
+            return Ok(false);
+        }
+        let stages = self.manifest.stages.values().zip(old.stages.values());
+        for (manifest, old) in stages.chain(self.manifest.base.as_deref().zip(old.base.stage.as_deref())) {
+            if !(Locker { manifest, platform: None, ..*self }).leaves_as_it_is(old)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn base(&self, previous: Option<&Lock>, platform: Platform) -> Result<lockfile::Base> {
@@ -262,15 +299,14 @@ impl Locker<'_> {
             Base::Image(location) => (location.clone(), location.clone()),
         };
         // A local file holds only its latest image, so there is no earlier pin to keep.
-        let keeps = !self.manifest.has_local_base() && !self.upgrade.frees("base");
+        let is_frozen = self.recorder.subject == Subject::LockedDockerfile;
+        let keeps = is_frozen || (!self.manifest.has_local_base() && !self.upgrade.frees("base"));
         if let Some(previous) = previous.filter(|previous| keeps && previous.image.as_ref() == Some(&recorded)) {
             return Ok(previous.clone());
         }
         let (digest, image) = self.machine.locate(&found_at, platform, &self.manifest.folder())?;
         let built = match &found_at {
-            Location::Name(name, _) if self.manifest.format.describes_parts => {
-                names::seen_from(self.machine.store, name, &self.manifest.folder())?.is_some()
-            }
+            Location::Name(name, _) => names::seen_from(self.machine.store, name, &self.manifest.folder())?.is_some(),
             _ => false,
         };
         Ok(lockfile::Base {

@@ -24,6 +24,17 @@ pub fn expanded(table: &BTreeMap<Variable, String>, assembly: &Assembly) -> Resu
     table.keys().map(value).collect()
 }
 
+/// A label takes no variable, so one that names any was meant for a shell or for CI to fill in.
+pub fn label(value: &str) -> Result<String> {
+    for (start, _) in value.match_indices("${").filter(|(start, _)| !value[..*start].ends_with('\\')) {
+        if let Some((name, _)) = value[start + 2..].split_once('}') {
+            let problem = Problem::usage(format!("a label has `${{{name}}}`, which nothing fills in"));
+            bail!(problem.hint("write its value, or `${source.NAME.commit}`; for that very text, put `\\` before it"));
+        }
+    }
+    Ok(value.replace("\\${", "${"))
+}
+
 struct Scope {
     own: BTreeMap<String, String>,
     below: BTreeMap<String, String>,

@@ -8,10 +8,12 @@ use anyhow::{Result, bail};
 
 use super::bytecode::Dates;
 use super::even_out::even_out;
+use super::forbidden::Forbidden;
 use super::root::MERGED;
+use super::trust::{Certificate, LARGEST_BUNDLE};
 use super::{Capture, changes};
-use crate::layer::{Kind, padding};
-use crate::util::{Problem, text};
+use crate::layer::{Entry, Kind, padding};
+use crate::util::text;
 
 /// The files that `write` leaves in its folder: a tar without an end, and lines for the user.
 pub const ENTRIES: &str = "entries";
@@ -26,26 +28,26 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
     let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(folder.join(ENTRIES))?);
     let mut first_names = HashMap::new();
     for changes::Change { mut entry, inode } in changes {
-        if let Some(inode) = inode {
-            let first = first_names.entry(inode).or_insert_with(|| entry.path.clone());
-            if *first != entry.path {
-                entry.kind = Kind::HardLink(first.clone());
-            }
-        }
-        if entry.size() == 0 {
-            output.write_all(&entry.header())?;
-            continue;
-        }
         let real = Path::new(MERGED).join(&entry.path);
-        refuse_forbidden(capture, &entry.path)?;
-        let evened = if capture.evens_out { even_out(&real, dates.as_ref())? } else { None };
-        if let Some(bytes) = evened {
+        let first_name = inode.and_then(|inode| first_names.get(&inode).cloned());
+        entry.kind = first_name.map_or(entry.kind, Kind::HardLink);
+        let checked = match check(capture, &entry, &real)? {
+            Content::Absent => continue,
+            Content::Replaced(bytes) => Some(bytes),
+            Content::AsItIs if capture.evens_out && entry.size() > 0 => even_out(&real, dates.as_ref())?,
+            Content::AsItIs => None,
+        };
+        if let Some(inode) = inode {
+            first_names.entry(inode).or_insert_with(|| entry.path.clone());
+        }
+        if let Some(bytes) = &checked {
             entry.kind = Kind::File { size: bytes.len() as u64 };
-            output.write_all(&entry.header())?;
-            output.write_all(&bytes)?;
-        } else {
-            output.write_all(&entry.header())?;
-            io::copy(&mut fs_err::File::open(real)?, &mut output)?;
+        }
+        output.write_all(&entry.header())?;
+        match checked {
+            Some(bytes) => output.write_all(&bytes)?,
+            None if entry.size() > 0 => drop(io::copy(&mut fs_err::File::open(real)?, &mut output)?),
+            None => {}
         }
         output.write_all(padding(entry.size()))?;
     }
@@ -55,18 +57,44 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
     Ok(output.flush()?)
 }
 
-fn refuse_forbidden(capture: &Capture, path: &Path) -> Result<()> {
-    // A clone keeps the address that it came from, where a stand-in does no harm.
-    let longest = capture.forbidden.iter().map(|(text, _)| text.len()).max();
-    let Some(longest) = longest.filter(|_| !path.iter().any(|part| part == ".git")) else { return Ok(()) };
-    let (mut file, mut window) = (fs_err::File::open(Path::new(MERGED).join(path))?, Vec::new());
-    while (&mut file).take(1 << 18).read_to_end(&mut window)? > 0 {
-        let is_held = |(text, _): &&(String, String)| memchr::memmem::find(&window, text.as_bytes()).is_some();
-        if let Some((_, what)) = capture.forbidden.iter().find(is_held) {
-            let problem = Problem::failed(format!("/{} holds {what}, which no image may", path.display()));
-            bail!(problem.hint("remove that file in the same step"));
-        }
-        window.drain(..window.len().saturating_sub(longest));
+enum Content {
+    AsItIs,
+    Replaced(Vec<u8>),
+    /// The file is a copy of one that mlimg put there.
+    Absent,
+}
+
+/// Fails if the entry holds what no image may.
+fn check(capture: &Capture, entry: &Entry, real: &Path) -> Result<Content> {
+    let is_in_clone = entry.path.iter().any(|part| part == ".git");
+    // In format 2 a step has only stand-ins, which do no harm in the address that a clone came from.
+    if capture.forbidden.is_empty() || (is_in_clone && !capture.format.records_unnoticed) {
+        return Ok(Content::AsItIs);
     }
-    Ok(())
+    let refuse_any_in = |content: &mut dyn Read| match Forbidden::first_in(&capture.forbidden, content)? {
+        Some(found) => bail!(found.refusal(&format!("/{}", entry.path.display()))),
+        None => Ok(()),
+    };
+    // It has the name, a link's target and the attributes.
+    refuse_any_in(&mut entry.header().as_slice())?;
+    if entry.size() == 0 {
+        return Ok(Content::AsItIs);
+    }
+    let verdict = refuse_any_in(&mut fs_err::File::open(real)?);
+    let is_suspect = |authority: &&Certificate| {
+        entry.size() <= LARGEST_BUNDLE && (verdict.is_err() || entry.size() == authority.keystore.len() as u64)
+    };
+    let Some(authority) = capture.authority.as_ref().filter(is_suspect) else {
+        return verdict.map(|()| Content::AsItIs);
+    };
+    let bytes = fs_err::read(real)?;
+    if authority.is_own_file(&bytes) {
+        return Ok(Content::Absent);
+    }
+    if verdict.is_ok() {
+        return Ok(Content::AsItIs);
+    }
+    let plain = authority.taken_out_of(bytes);
+    refuse_any_in(&mut plain.as_slice())?;
+    Ok(Content::Replaced(plain))
 }

@@ -71,6 +71,8 @@ pub fn run_helper_if_asked() {
 
 fn carry_out() -> Result<Option<u8>> {
     let order: Order = serde_json::from_slice(&fs_err::read(ORDER)?)?;
+    // It may have secrets.
+    fs_err::remove_file(ORDER)?;
     process::umask(Mode::from_raw_mode(0o022));
     if let Work::Run { job, .. } = &order.work {
         // Before the namespace, inside which no hard limit can be raised.

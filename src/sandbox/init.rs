@@ -1,6 +1,6 @@
 //! The sandbox's first process: sets up the remaining namespaces, starts the command, and reaps.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -12,17 +12,19 @@ use rustix::thread::UnshareFlags;
 use super::ids::{self, IdMap};
 use super::system::{exit_code, unshare};
 use super::terminal::Terminal;
-use super::{Identity, Job, port, root, signals};
+use super::{Identity, Job, intercept, names, port, root, signals};
 use crate::image::DEFAULT_PATH;
 
 pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC)?;
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
+    let mut line_from_caller = None;
     if !job.network {
         unshare(UnshareFlags::NEWNET)?;
-        raise_loopback().context("cannot set up the loopback device")?;
-        job.port.as_deref().into_iter().try_for_each(port::hand_out).context("cannot open the proxy's port")?;
+        raise_loopback(job).context("cannot set up the loopback device")?;
+        line_from_caller =
+            job.port.as_deref().map(port::hand_out).transpose().context("cannot open the proxy's port")?;
     }
     if !job.like_a_container {
         // Addresses reach output through hashes, such as that of None before Python 3.12.
@@ -43,6 +45,17 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
     let (program, arguments) = job.command.split_first().context("there is no command to run")?;
     let mut command = Command::new(program);
     command.args(arguments).env_clear().envs(&job.environment);
+    let intercepting = job.interception.as_ref().map(intercept::start).transpose()?;
+    if let Some((wishes, intercepting)) = job.interception.as_ref().zip(intercepting.as_ref()) {
+        if !intercepting.sees_connections {
+            command.envs(wishes.proxy_variables.iter().filter(|(name, _)| !job.environment.contains_key(*name)));
+        }
+        std::thread::spawn(move || {
+            if line_from_caller.is_some_and(|mut line| line.read_exact(&mut [0]).is_ok()) {
+                std::process::exit(1);
+            }
+        });
+    }
     let switch = Switch::to(job, ids);
     let terminal = if attached && io::stdin().is_terminal() && io::stdout().is_terminal() {
         Some(Terminal::open(&mut command, switch.owner())?)
@@ -59,7 +72,7 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
         signals::release();
         switch.apply()
     };
-    // SAFETY: this process has only one thread, so the closure may do anything after the fork.
+    // SAFETY: the other threads hold no lock that the closure takes but the allocator's, which survives a fork.
     let spawned = unsafe { command.pre_exec(prepare) }.spawn();
     drop(command);
     let child = match spawned {
@@ -77,6 +90,7 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
         if let Some((ended, status)) = rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?
             && ended == child
         {
+            intercepting.map(intercept::Intercepting::finish).transpose()?;
             return Ok(exit_code(status));
         }
     }
@@ -144,14 +158,28 @@ impl Switch {
     }
 }
 
-fn raise_loopback() -> io::Result<()> {
-    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+fn raise_loopback(job: &Job) -> io::Result<()> {
+    configure("lo", libc::SIOCSIFFLAGS, |request| request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short)?;
+    if job.interception.is_none() {
+        return Ok(());
+    }
+    // A resolver may not look for IPv4 addresses on a machine that has none but 127.0.0.1.
+    configure("lo:0", libc::SIOCSIFADDR, |request| {
+        // The address follows the port.
+        let mut sa_data = [0; 14];
+        sa_data[2..6].copy_from_slice(&names::EVERY_HOST.octets().map(|byte| byte as libc::c_char));
+        request.ifr_ifru.ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data };
+    })
+}
+
+fn configure(device: &str, action: libc::c_ulong, fill: impl FnOnce(&mut libc::ifreq)) -> io::Result<()> {
+    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
     // SAFETY: all zeros is a valid `ifreq`, and the call reads only that struct.
     let status = unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request)
+        request.ifr_name.iter_mut().zip(device.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
+        fill(&mut request);
+        libc::ioctl(socket.as_raw_fd(), action as _, &raw const request)
     };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

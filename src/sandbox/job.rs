@@ -1,6 +1,6 @@
 //! What to run in the sandbox, and with what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::caches::Caches;
+use super::forbidden::Forbidden;
+use super::trust::Certificate;
 use crate::format::{BUILD_VARIABLES, EPOCH, Format};
 use crate::image::DEFAULT_PATH;
 
@@ -38,6 +40,38 @@ pub struct Job {
     pub limits: BTreeMap<Resource, Limit>,
     pub shared_memory: Option<u64>,
     pub timeout: Option<Duration>,
+    /// Goes with `port`. Without it, only programs that heed the proxy's variables reach that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interception: Option<Interception>,
+    /// Contents that are shown, from memory, in place of those of files that exist.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secret_files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Interception {
+    pub authority: Certificate,
+    /// The files of trusted certificates that get the authority whenever they exist.
+    pub bundles: Vec<PathBuf>,
+    pub host_ports: HostPorts,
+    /// For a machine on which connections cannot be intercepted.
+    pub proxy_variables: BTreeMap<String, String>,
+}
+
+/// The ports of 127.0.0.1 that lead to the proxy too, while the job has no server of its own there.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum HostPorts {
+    All,
+    Only(BTreeSet<u16>),
+}
+
+impl HostPorts {
+    pub fn has(&self, port: u16) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(ports) => ports.contains(&port),
+        }
+    }
 }
 
 impl Job {
@@ -103,8 +137,9 @@ pub struct Capture {
     pub caches: Option<Caches>,
     /// In their place in format 2: globs for files and folders that are left out.
     pub cache_globs: Vec<String>,
-    /// Texts that no file may hold, each with what it is.
-    pub forbidden: Vec<(String, String)>,
+    pub forbidden: Vec<Forbidden>,
+    /// The proxy's. It is taken out of the copies that the job made of bundles, and is forbidden elsewhere.
+    pub authority: Option<Certificate>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

@@ -8,16 +8,21 @@ mod caches;
 mod capture;
 mod changes;
 mod even_out;
+mod forbidden;
 mod helper;
 mod ids;
 mod init;
+mod intercept;
 mod job;
+mod names;
 mod port;
 mod root;
 mod signals;
 mod system;
 mod terminal;
+mod trust;
 mod unpack;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -36,11 +41,16 @@ use crate::store::{Digest, Store, folders};
 use crate::util::{Problem, child, held, parallel, progress::Task, text};
 pub use caches::Caches;
 pub use changes::is_portable_xattr;
+pub use forbidden::Forbidden;
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
-pub use job::{Capture, INPUTS, Identity, Job, Limit, Mount, Resource};
-pub use port::{PROXY_PORT, Port};
+pub use job::{Capture, HostPorts, INPUTS, Identity, Interception, Job, Limit, Mount, Resource};
+pub use names::NAME_SERVER;
+#[cfg(test)]
+pub use names::answer as answer_name_query;
+pub use port::{PROXY_PORT, Port, destination};
+pub use trust::Certificate;
 
 pub struct Sandbox<'a> {
     store: &'a Store,

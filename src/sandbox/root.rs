@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -117,7 +117,20 @@ pub fn enter(job: &Job) -> Result<()> {
     for (source, target) in binds {
         attach(&source, &target).with_context(|| format!("cannot mount {}", target.display()))?;
     }
+    for (path, content) in &job.secret_files {
+        show_secret(path, content).with_context(|| format!("cannot mount a secret at {}", path.display()))?;
+    }
     Ok(())
+}
+
+/// It has the owner and mode of the file that it hides, and is on no disk.
+fn show_secret(path: &Path, content: &[u8]) -> Result<()> {
+    let hidden = path.metadata()?;
+    let file = tempfile::NamedTempFile::new_in("/dev")?;
+    fs_err::write(file.path(), content)?;
+    std::os::unix::fs::chown(file.path(), Some(hidden.uid()), Some(hidden.gid()))?;
+    fs_err::set_permissions(file.path(), hidden.permissions())?;
+    attach(&detach(file.path(), false)?, path)
 }
 
 fn mount_dev(shared_memory: u64) -> Result<()> {

@@ -32,6 +32,12 @@ pub(super) enum At {
     /// In the pack that is still being written.
     Pending(u64),
     Host(PathBuf),
+    /// The folder lasts as long as one of its files is in a tree.
+    #[serde(skip)]
+    Temporary {
+        path: PathBuf,
+        _folder: std::sync::Arc<tempfile::TempDir>,
+    },
 }
 
 impl File {
@@ -47,7 +53,7 @@ impl File {
     pub fn open(&self, store: &Store) -> Result<impl Read + use<>> {
         let (mut file, offset) = match &self.at {
             At::Store(pack, offset) => (fs_err::File::from_parts(store.open_unchecked(pack)?, pack.hex()), *offset),
-            At::Host(path) => (fs_err::File::open(path)?, 0),
+            At::Host(path) | At::Temporary { path, .. } => (fs_err::File::open(path)?, 0),
             At::Pending(_) => bail!("a file was read before it was stored"),
         };
         file.seek(SeekFrom::Start(offset))?;
@@ -216,7 +222,7 @@ impl Files {
         let mut packer = Packer::new(store)?;
         for (path, item) in self.0 {
             match item {
-                Item::File(file @ File { at: At::Host(_), .. }) => {
+                Item::File(file @ File { at: At::Host(_) | At::Temporary { .. }, .. }) => {
                     packer.file(&path, file.is_executable, file.open(store)?)?;
                 }
                 _ => drop(packer.files.0.insert(path, item)),

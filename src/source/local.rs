@@ -5,12 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::files::{At, File, Files, Item, name_of};
 use super::patterns::Matcher;
 use crate::store::{Blob, Digest};
-use crate::util::{Problem, text};
+use crate::util::Problem;
 
 /// Hashes a file or a folder. What differs between two clones of a project is left out: `.git`,
 /// folders marked as caches, empty folders, and mlimg's locks, which would hold their own hash.
@@ -40,32 +39,11 @@ pub fn follow_snapshot_links(root: &Path, files: &mut Files) -> Result<()> {
     Ok(())
 }
 
-/// Like `read_local`, without what is not the project's code: what its `.gitignore` files name, environments and
-/// images. Inside a Python package those files do not apply, as git may track what they name.
-pub fn read_project(root: &Path) -> Result<Files> {
-    let mut rules: Vec<Gitignore> = Vec::new();
-    read_without(root, |path, real, is_folder| {
-        let name = path.rsplit('/').next().unwrap_or_default();
-        let is_made = ["__pycache__", ".pixi", ".env"].contains(&name)
-            || name.ends_with(".egg-info")
-            || (is_folder && ["pyvenv.cfg", "conda-meta", "oci-layout"].iter().any(|sign| real.join(sign).exists()));
-        let below = real.ancestors().take(path.split('/').count());
-        let is_in_package = || below.into_iter().any(|folder| folder.join("__init__.py").exists());
-        rules.retain(|rules| real.starts_with(rules.path()));
-        let verdict = rules.iter().rev().map(|rules| rules.matched(real, is_folder)).find(|found| !found.is_none());
-        let is_ignored = verdict.is_some_and(|found| found.is_ignore()) && !is_in_package();
-        if is_folder && real.join(".gitignore").is_file() {
-            let mut builder = GitignoreBuilder::new(real);
-            // git too passes over a line that it cannot read.
-            text::read(&real.join(".gitignore"))?.lines().for_each(|line| drop(builder.add_line(None, line)));
-            rules.push(builder.build()?);
-        }
-        Ok(is_made || is_ignored)
-    })
-}
-
 /// `is_left_out` gets each path in the tree, the real one, and whether it is a folder, parents first.
-fn read_without(root: &Path, mut is_left_out: impl FnMut(&str, &Path, bool) -> Result<bool>) -> Result<Files> {
+pub(super) fn read_without(
+    root: &Path,
+    mut is_left_out: impl FnMut(&str, &Path, bool) -> Result<bool>,
+) -> Result<Files> {
     let real =
         root.canonicalize().map_err(|error| Problem::usage(format!("cannot read {}: {error}", root.display())))?;
     let mut files = Files::default();

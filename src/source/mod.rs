@@ -6,12 +6,14 @@ mod dockerignore;
 mod files;
 mod git;
 mod git_command;
+mod history;
 mod lfs;
 mod local;
 mod patch;
 mod patterns;
 mod pin;
 mod place;
+mod project;
 mod remote;
 
 pub use archive::{unpack, unpack_stored};
@@ -19,8 +21,9 @@ pub use dockerignore::{Dockerignore, pattern};
 pub use files::{Files, Item};
 #[cfg(test)]
 pub use lfs::pointed_to;
-pub use local::{follow_snapshot_links, is_lock, read_local, read_project};
+pub use local::{follow_snapshot_links, is_lock, read_local};
 pub use patterns::{Matcher, Patterns};
 pub use pin::{Patch, Pin, Sources};
 pub use place::{Name, Place};
+pub use project::{read_project, read_unignored};
 pub use remote::{GitLink, Remote};

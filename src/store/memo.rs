@@ -51,8 +51,7 @@ impl Store {
 
     /// The values remembered under every key of this kind.
     pub fn recall_all<T: DeserializeOwned>(&self, kind: &str) -> Vec<T> {
-        let of_kind = self.own("memo").into_iter().filter(|(name, _)| name.split('-').next() == Some(kind));
-        of_kind.filter_map(|(_, path)| Memo::read(&path)?.value(kind)).collect()
+        self.memos_of(kind).filter_map(|path| Memo::read(&path)?.value(kind)).collect()
     }
 
     pub fn remember(&self, kind: &str, key: &impl Serialize, value: &impl Serialize) -> Result<()> {
@@ -61,6 +60,21 @@ impl Store {
         write!(file, "\n{}", Digest::of(&json).hex())?;
         file.persist(self.memo_path(kind, key)?)?;
         Ok(())
+    }
+
+    /// The same, so that it outlasts a power cut.
+    pub fn remember_durably(&self, kind: &str, key: &impl Serialize, value: &impl Serialize) -> Result<()> {
+        self.remember(kind, key, value)?;
+        fs_err::File::open(self.memo_path(kind, key)?)?.sync_all()?;
+        Ok(fs_err::File::open(self.folder("memo"))?.sync_all()?)
+    }
+
+    pub fn forget_all(&self, kind: &str) -> Result<()> {
+        Ok(self.memos_of(kind).try_for_each(fs_err::remove_file)?)
+    }
+
+    fn memos_of(&self, kind: &str) -> impl Iterator<Item = PathBuf> {
+        self.own("memo").into_iter().filter(move |(name, _)| name.split('-').next() == Some(kind)).map(|(_, path)| path)
     }
 
     /// The remembered or shared value, if `is_usable` takes it.

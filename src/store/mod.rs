@@ -22,7 +22,7 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::util::{Problem, files, held};
+use crate::util::{Problem, files, held, parallel};
 pub use digest::{BlobHasher, Digest, Hasher, bare_digest, bare_digest_if_any};
 pub use maintenance::PARTS;
 pub use overlap::Run;
@@ -195,6 +195,15 @@ impl Store {
             bail!("its digest is {}, not {expected}", blob.digest);
         }
         Ok(blob)
+    }
+
+    /// Makes those of `blobs` that are here outlast a power cut.
+    pub fn sync(&self, blobs: &[Blob]) -> Result<()> {
+        let present: Vec<_> = blobs.iter().filter(|blob| self.find(&blob.digest).is_some()).collect();
+        parallel::map(PARALLEL_TRANSFERS, &present, |blob| {
+            Ok(fs_err::File::open(self.path(&blob.digest))?.sync_all()?)
+        })?;
+        Ok(fs_err::File::open(self.folder("blobs"))?.sync_all()?)
     }
 
     /// Moves in a file whose digest the caller has computed.

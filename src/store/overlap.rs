@@ -48,6 +48,11 @@ impl Store {
         Ok(())
     }
 
+    /// The blob, and those that it would be put together from.
+    pub fn parts_of(&self, blob: Blob) -> Vec<Blob> {
+        self.overlap(&blob.digest).map_or(vec![blob], |overlap| vec![blob, overlap.host, overlap.rest])
+    }
+
     /// How to put the blob together, if the parts are here.
     pub(super) fn overlap(&self, digest: &Digest) -> Option<Overlap> {
         self.recall::<Overlap>(MEMO, digest)

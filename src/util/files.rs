@@ -2,10 +2,12 @@
 
 use std::fs::{File, Permissions};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 /// Replaces the file that `path` leads to in one step, so that a failure leaves what was there. A pipe or a
 /// device is written to.
@@ -25,12 +27,25 @@ pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>)
         }
         let folder = folder_of(&target);
         fs_err::create_dir_all(&folder)?;
-        let mut temporary = tempfile::Builder::new()
-            .prefix(".mlimg-")
-            .permissions(earlier.map_or(Permissions::from_mode(0o666), |status| status.permissions()))
-            .tempfile_in(folder)?;
-        fill(temporary.as_file_mut())?;
-        temporary.persist(target)?;
+        let mode = earlier.map_or(0o666, |status| status.permissions().mode());
+        let mut names = tempfile::Builder::new();
+        names.prefix(".mlimg-").permissions(Permissions::from_mode(mode));
+        // A file with no name leaves nothing behind if mlimg is killed. NFS has no such files.
+        let Ok(nameless) =
+            rustix::fs::open(&folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(mode))
+        else {
+            let mut temporary = names.tempfile_in(folder)?;
+            fill(temporary.as_file_mut())?;
+            return Ok(temporary.persist(target).map(drop)?);
+        };
+        let mut file = File::from(nameless);
+        fill(&mut file)?;
+        let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let link = |name: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        // A link cannot replace a file.
+        if link(&target).is_err() {
+            names.make_in(folder, link)?.persist(target)?;
+        }
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
@@ -57,7 +72,7 @@ pub fn relative_to(folder: &Path, target: &Path) -> Result<PathBuf> {
 }
 
 /// Resolves the links in as much of `path` as exists.
-fn real_path(path: &Path) -> Result<PathBuf> {
+pub fn real_path(path: &Path) -> Result<PathBuf> {
     let path = std::path::absolute(path)?;
     for ancestor in path.ancestors() {
         if let Ok(mut real) = ancestor.canonicalize() {

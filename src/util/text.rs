@@ -1,26 +1,48 @@
 //! Text as people save it, and text for people to read.
 
 use std::fmt::Display;
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::de::DeserializeOwned;
 
 use super::Problem;
 
+/// The largest real locks have a tenth of this.
+const LARGEST_FILE: u64 = 64 << 20;
+
 /// Reads UTF-8, or UTF-16 with a byte order mark, and turns every line end into LF.
 pub fn read(path: &Path) -> Result<String> {
-    let bytes =
-        std::fs::read(path).map_err(|error| Problem::usage(format!("cannot read {}: {error}", path.display())))?;
-    decode(&path.to_string_lossy(), &bytes)
+    decode(&path.to_string_lossy(), &bytes_of(path)?)
+}
+
+/// The same, for a file that holds scripts: among lines that end in LF, a CR that ends none is text.
+pub fn read_with_scripts(path: &Path) -> Result<String> {
+    let text = to_unicode(&path.to_string_lossy(), &bytes_of(path)?)?;
+    Ok(if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") })
+}
+
+fn bytes_of(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Problem::usage(format!("cannot read {}: {error}", path.display())))?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        bail!(Problem::usage(format!("{} has more than {} MiB of text", path.display(), LARGEST_FILE >> 20)));
+    }
+    Ok(bytes)
 }
 
 pub fn decode(origin: &str, bytes: &[u8]) -> Result<String> {
+    Ok(to_unicode(origin, bytes)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn to_unicode(origin: &str, bytes: &[u8]) -> Result<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = Some(text)
         .filter(|text| !is_malformed && !text.contains('\0'))
         .ok_or_else(|| Problem::usage(format!("{origin} is not UTF-8 or UTF-16 text")).hint("save it as UTF-8"))?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.into_owned())
 }
 
 /// Parses TOML, with errors that point at the line and suggest the key that was meant.
@@ -69,8 +91,24 @@ pub fn expand(text: &str, mut value: impl FnMut(&str) -> Option<String>) -> Stri
     result + rest
 }
 
-/// Masks the login in every URL and image reference of `text`. A variable in its place is no secret.
+/// The token of a URL with `/t/TOKEN` in its path, as conda's servers have it.
+pub fn token_in_path(url: &str) -> Option<&str> {
+    url.match_indices("/t/").find_map(|(start, sign)| {
+        let rest = &url[start + sign.len()..];
+        let length = rest.find(|letter: char| !letter.is_ascii_alphanumeric() && !"-_".contains(letter));
+        let (token, after) = rest.split_at(length.unwrap_or(rest.len()));
+        // Archives of packages have a folder for each first letter.
+        let is_by_letter = ["/pool/", "/source/", "/Packages/"].iter().any(|folder| url[..=start].contains(folder));
+        let is_like_one = token.len() >= 20 || (token.len() >= 6 && token.contains(char::is_numeric));
+        let is_stand_in = token.starts_with("hidden-") || token.starts_with("mlimg-");
+        (is_like_one && !is_by_letter && !is_stand_in && !after.starts_with('.')).then_some(token)
+    })
+}
+
+/// Masks the login and the token in every URL and image reference of `text`. A variable in its place is no secret.
 pub fn redact(text: &str) -> String {
+    let tokens = text.split(char::is_whitespace).filter(|word| word.contains("://")).filter_map(token_in_path);
+    let text = tokens.fold(text.to_owned(), |text, token| text.replace(&format!("/t/{token}"), "/t/***"));
     let mut parts = text.split("://");
     let mut result = parts.next().unwrap_or_default().to_owned();
     for part in parts {
@@ -158,7 +196,8 @@ mod tests {
         assert_eq!(redact("\"https://me:p/ss@host/x\""), "\"https://***@host/x\"");
         assert_eq!(redact("http://host:80/repo@sha256:1"), "http://host:80/repo@sha256:1");
         assert_eq!(redact("value 'me:p@s/s@host:1/a@sha256:1'"), "value '***@host:1/a@sha256:1'");
-        let harmless = "python:3@sha256:1 git@host:a/b https://me:${TOKEN}@host";
+        assert_eq!(redact("`https://host/api/t/tk-123/own`"), "`https://host/api/t/***/own`");
+        let harmless = "http://host/pool/main/t/tcl8-6/a.deb python:3@sha256:1 git@host:a/b https://me:${TOKEN}@host";
         assert_eq!(redact(harmless), harmless);
     }
 

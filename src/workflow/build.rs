@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 use oci_spec::distribution::Reference;
 use serde::Serialize;
 
-use super::dockerfiles::Given;
+use super::dockerfiles::{Flags, Given};
 use super::{locks, verify};
 use crate::accounts::Replacement;
 use crate::build::{build, under_other_conditions};
@@ -87,7 +87,7 @@ impl Request<'_> {
                     machine,
                     &file.clone().unwrap_or_default(),
                     self.locked || bundled.is_some(),
-                    Some(self.given),
+                    Flags::Given(self.given),
                 )?,
             };
         let (name, (digest, early)) = (lock.name(), self.build_and_deliver(machine, &lock, &folder)?);

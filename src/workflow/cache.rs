@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
@@ -11,8 +11,12 @@ use crate::image::{blobs_of, names::NAMING};
 use crate::lockfile::Lock;
 use crate::machine::Machine;
 
-use crate::store::{Digest, PARTS, Store, folders};
+use crate::store::{Blob, Digest, PARTS, Store, folders};
 use crate::util::parallel;
+
+/// The kinds of memo that have the paths of locks with recordings, and the blobs of each such lock.
+const NEEDED: &str = "needed";
+const RECORDED: &str = "recorded";
 
 /// Removes all that is damaged. Returns the blobs, and the other paths.
 pub fn check(machine: &Machine) -> Result<(Vec<Digest>, Vec<PathBuf>)> {
@@ -32,13 +36,30 @@ pub fn check(machine: &Machine) -> Result<(Vec<Digest>, Vec<PathBuf>)> {
     Ok((store.check_blobs(machine.workers)?, folders.into_iter().flatten().chain(store.check_memos()?).collect()))
 }
 
-/// Removes what is older than `keep_days`, or with `None` everything. Returns how many bytes that was.
-pub fn prune(machine: &Machine, keep_days: Option<u16>) -> Result<u64> {
+#[derive(Clone, Copy)]
+pub enum Pruning {
+    /// What is older than so many days, and can be had again.
+    Routine(u16),
+    /// Also the recordings of locks that can no longer be read where they were used.
+    WithRecordings(u16),
+    Everything,
+}
+
+/// Returns how many bytes it removed.
+pub fn prune(machine: &Machine, pruning: Pruning) -> Result<u64> {
     let store = machine.store;
     store.take_over()?;
     let size = || PARTS.iter().map(|(part, _)| store.size_of(part)).sum::<u64>();
-    let (before, kept) = (size(), keep_days.map(|_| costly_to_remake(store)).unwrap_or_default());
-    let cutoff = SystemTime::now() - Duration::from_hours(24 * u64::from(keep_days.unwrap_or(0)));
+    let before = size();
+    let (keep_days, kept) = match pruning {
+        Pruning::Routine(days) => (days, costly_to_remake(store)),
+        Pruning::WithRecordings(days) => {
+            store.forget_all(RECORDED)?;
+            (days, costly_to_remake(store))
+        }
+        Pruning::Everything => (0, BTreeSet::new()),
+    };
+    let cutoff = SystemTime::now() - Duration::from_hours(24 * u64::from(keep_days));
     machine.sandbox.remove(store.set_aside(cutoff, &kept)?)?;
     Ok(before.saturating_sub(size()))
 }
@@ -48,11 +69,29 @@ pub fn tidy(machine: &Machine) -> Result<()> {
     machine.store.tidy(|| irreplaceable(machine.store))?.map_or(Ok(()), |aside| machine.sandbox.remove(aside))
 }
 
+/// A lock's responses may be had nowhere else. This gets them onto the disk, and keeps them from any routine
+/// removal, also once the lock has moved or is on another branch.
+pub fn keep_recordings(store: &Store, path: &Path, lock: &Lock) -> Result<()> {
+    let blobs = lock.recorded_blobs();
+    if blobs.is_empty() {
+        return Ok(());
+    }
+    let path: OsString = std::path::absolute(path)?.into();
+    store.remember(NEEDED, &path, &path)?;
+    if store.recall::<Vec<Blob>>(RECORDED, &blobs).is_none() {
+        store.sync(&blobs)?;
+        store.remember_durably(RECORDED, &blobs, &blobs)?;
+    }
+    Ok(())
+}
+
 /// The kinds of memo, and the blobs' hashes, that no build may be able to make again.
 fn irreplaceable(store: &Store) -> BTreeSet<String> {
-    let locks = store.recall_all::<OsString>("needed").into_iter().flat_map(|path| Lock::read(path.as_ref()));
-    let responses = locks.flat_map(|lock| lock.recorded_blobs()).map(|blob| blob.digest.hex());
-    responses.chain(NAMING.into_iter().chain(["needed"]).map(str::to_owned)).collect()
+    let locks = store.recall_all::<OsString>(NEEDED).into_iter().flat_map(|path| Lock::read(path.as_ref()));
+    let lists = locks.map(|lock| lock.recorded_blobs()).chain(store.recall_all::<Vec<Blob>>(RECORDED));
+    // The store may have a body only as a part of a layer.
+    let blobs = lists.flatten().flat_map(|blob| store.parts_of(blob)).map(|blob| blob.digest.hex());
+    blobs.chain(NAMING.into_iter().chain([NEEDED, RECORDED, "overlap"]).map(str::to_owned)).collect()
 }
 
 /// The kinds of memo, and the blobs' hashes, that could take hours to make again.

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use oci_spec::distribution::Reference;
 
+use super::dockerfiles::Flags;
 use super::locks;
 use crate::image::{Image, Location, Platform, names};
 use crate::installed;
@@ -36,7 +37,7 @@ pub fn name_in_engines(named: &str) -> Option<&str> {
 pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
     let location = match named {
         Some(file) if is_lock_or_manifest(file) => {
-            let (lock, folder) = locks::find(machine, Path::new(file), true, None)?;
+            let (lock, folder) = locks::find(machine, Path::new(file), true, Flags::LOCKED)?;
             Location::Digest(crate::build::build(machine, &lock, &folder, None)?)
         }
         Some(text) if let Some(problem) = taken_for_a_file(machine, text) => bail!(problem),

@@ -9,4 +9,5 @@ pub mod images;
 pub mod list;
 pub mod locks;
 pub mod push;
+mod reach;
 pub mod verify;

@@ -72,13 +72,16 @@ impl Stage {
     fn download(&mut self, at: &Instruction, address: &str, mut copy: Transfer) -> Result<Transfer> {
         let checksum = at.flag("checksum").map(|hash| self.exact(at, hash)).transpose()?;
         let (url, fragment) = address.split_once('#').unwrap_or((address, ""));
-        // Over HTTP, only `.git` at the end tells a repository from a file.
-        if !url.starts_with("http") || url.ends_with(".git") {
-            let (rev, folder) = fragment.split_once(':').unwrap_or((fragment, ""));
-            let rev = checksum.as_deref().or(Some(rev)).filter(|rev| !rev.is_empty()).map(|rev| ("rev", rev.into()));
-            let remote = url.parse::<crate::source::Remote>()?.to_string();
-            copy.source = Some(self.add_source("repository", [("git", remote.into())].into_iter().chain(rev))?);
-            copy.from.extend((!folder.is_empty()).then(|| folder.to_owned()));
+        let (place, query) = url.split_once('?').unwrap_or((url, ""));
+        // Over HTTP, only `.git` at the end of the path tells a repository from a file.
+        if !url.starts_with("http") || place.ends_with(".git") {
+            let wish = GitWish::parse(query, fragment)?;
+            let rev = checksum.or(wish.commit).or(wish.rev);
+            let mut keys = vec![("git", place.parse::<crate::source::Remote>()?.to_string().into())];
+            keys.extend(rev.map(|rev| ("rev", rev.into())));
+            keys.extend(wish.skips_submodules.then(|| ("submodules", false.into())));
+            copy.source = Some(self.add_source("repository", keys)?);
+            copy.from.extend(wish.folder);
         } else {
             let keys = [("url", WebUrl::foreign(url)?.to_string().into()), ("unpack", false.into())];
             copy.source = Some(
@@ -88,5 +91,42 @@ impl Stage {
             copy.mode = copy.mode.or(if copy.unpack { None } else { Some("600".parse()?) });
         }
         Ok(copy)
+    }
+}
+
+/// What follows the address of a repository: `?tag=v1&subdir=docs`, or `#v1:docs`.
+#[derive(Default)]
+struct GitWish {
+    rev: Option<String>,
+    commit: Option<String>,
+    folder: Option<String>,
+    skips_submodules: bool,
+}
+
+impl GitWish {
+    fn parse(query: &str, fragment: &str) -> Result<Self> {
+        let (rev, folder) = fragment.split_once(':').unwrap_or((fragment, ""));
+        let stated = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+        let mut wish = Self { rev: stated(rev), folder: stated(folder), ..Self::default() };
+        for (key, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            let is_off = ["false", "0"].contains(&value.to_lowercase().as_str());
+            let (place, value) = match &*key {
+                "ref" => (&mut wish.rev, value.into_owned()),
+                "tag" => (&mut wish.rev, format!("refs/tags/{}", value.trim_start_matches("refs/tags/"))),
+                "branch" => (&mut wish.rev, format!("refs/heads/{}", value.trim_start_matches("refs/heads/"))),
+                "checksum" | "commit" => (&mut wish.commit, value.into_owned()),
+                "subdir" => (&mut wish.folder, value.into_owned()),
+                "submodules" => {
+                    wish.skips_submodules = is_off;
+                    continue;
+                }
+                // These say how to fetch, or set times, and leave the files alone.
+                "fetch-by-commit" | "mtime" => continue,
+                "keep-git-dir" if is_off => continue,
+                other => bail!("mlimg cannot keep `{other}` in the address of a repository"),
+            };
+            ensure!(*place.get_or_insert(value.clone()) == value, "`{key}` conflicts with the rest of the address");
+        }
+        Ok(wish)
     }
 }

@@ -29,15 +29,8 @@ impl Stage {
         at.all("mount").map(|flag| flag.replace(['"', '\''], "").split(',').map(option).collect()).collect()
     }
 
-    /// Each mount comes with the context, or with what its `from` names. `secrets` has the names of the build arguments
-    /// that are secret, and `given` the IDs of those for mounts.
-    pub fn run(
-        &mut self,
-        at: &Instruction,
-        mounts: Vec<(Mount, Transfer)>,
-        secrets: &BTreeSet<String>,
-        given: &BTreeSet<String>,
-    ) -> Result<()> {
+    /// Each mount comes with the context, or with what its `from` names. `given` has the IDs of the secrets.
+    pub fn run(&mut self, at: &Instruction, mounts: Vec<(Mount, Transfer)>, given: &BTreeSet<String>) -> Result<()> {
         at.allow_flags(&["mount", "network", "security"])?;
         ensure!(at.flag("security").is_none_or(|mode| mode == "sandbox"), "mlimg cannot keep `--security=insecure`");
         let mut step = self.next_step(at)?;
@@ -47,19 +40,10 @@ impl Stage {
             other => bail!("there is no network `{other}`"),
         };
         (step.user, step.workdir) = (self.image.user.clone(), self.image.workdir.as_ref().map(ToString::to_string));
-        for (name, value) in &self.arguments {
-            step.env.extend(name.parse().ok().zip(value.clone()));
-        }
-        step.env.extend(self.image.env.clone());
+        step.env = self.variables();
         for (mount, origin) in mounts {
             self.mount(&mut step, &mount, origin, given)?;
         }
-        let texts = || step.env.values().chain(step.mounts.iter().flat_map(|mount| &mount.text));
-        let used = secrets
-            .iter()
-            .chain(given)
-            .filter(|name| step.is_recorded() && texts().any(|text| text.contains(&stand_in(name))));
-        step.secrets = used.map(|name| name.parse()).collect::<Result<_>>()?;
         step.command = at.json();
         if step.command.is_none() {
             step.shell = self.image.shell.clone();
@@ -104,10 +88,7 @@ impl Stage {
                     ensure!(get("required").is_none_or(|required| required == "false"), "it needs `--secret id={id}`");
                     return Ok(());
                 }
-                ensure!(
-                    step.is_recorded(),
-                    "a step sees only a stand-in for a secret, which is of no use without a network"
-                );
+                step.secrets.insert(id.parse()?);
                 step.env.extend(get("env").map(str::parse).transpose()?.map(|name| (name, stand_in(id))));
                 if get("target").is_some() || get("env").is_none() {
                     let to = to().unwrap_or(format!("/run/secrets/{id}"));

@@ -6,7 +6,6 @@ use super::stage::Stage;
 use super::syntax::{self, Instruction};
 use crate::manifest::base_values::{SHELL, USER};
 use crate::manifest::{Healthcheck, Port, Probe};
-use crate::record::STAND_IN_START;
 use crate::transfer::Transfer;
 
 impl Stage {
@@ -72,17 +71,12 @@ impl Stage {
         let written = written.with_context(|| format!("{} takes NAME=VALUE", at.keyword))?;
         let pairs = written.into_iter().map(|(name, value)| Ok((self.exact(at, name)?, self.expand(at, value)?)));
         for (name, value) in pairs.collect::<Result<Vec<_>>>()? {
-            let key = format!("{} {name}", at.keyword);
-            if value.contains(STAND_IN_START) {
-                self.leaks.insert(key, at.line)
-            } else {
-                self.leaks.remove(&key)
-            };
             if at.keyword == "ENV" {
-                self.image.env.insert(name.parse()?, value)
+                self.later_arguments.remove(&name);
+                self.image.env.insert(name.parse()?, value);
             } else {
-                self.image.labels.insert(name, value)
-            };
+                self.image.labels.insert(name, value);
+            }
         }
         Ok(())
     }

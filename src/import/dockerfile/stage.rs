@@ -8,8 +8,7 @@ use toml::{Table, Value as Toml};
 use super::syntax::Instruction;
 use super::words::{Expander, Value};
 use crate::manifest::base_values::{START, WORKDIR};
-use crate::manifest::{ImageSettings, Step};
-use crate::record::STAND_IN_START;
+use crate::manifest::{ImageSettings, Step, Variable};
 use crate::source::Name;
 use crate::transfer::Transfer;
 use crate::util::files;
@@ -24,17 +23,70 @@ pub struct Stage {
     pub arguments: BTreeMap<String, Option<String>>,
     /// Whether this very stage has had a `CMD`.
     pub has_own_cmd: bool,
-    /// The line of each variable and label that holds a secret.
-    pub leaks: BTreeMap<String, usize>,
+    /// The `ARG`s that this very stage has given a value since the last `ENV` of their name, and that so win over that.
+    pub later_arguments: BTreeSet<String>,
+    /// The `ARG`s that came from an earlier stage, and that a variable of the base would win over.
+    pub inherited: BTreeSet<String>,
+    /// Whether it is for `init`, which never learns the base's variables.
+    pub is_for_files: bool,
     pub sources: BTreeMap<Name, Table>,
     /// The stages that it takes files from.
     pub needs: BTreeSet<usize>,
     pub steps: Vec<(usize, Step)>,
 }
 
+fn unless_base_has(name: &str, value: &str) -> String {
+    format!("{START}{name}-{value}}}")
+}
+
 impl Stage {
+    /// Makes a copy of a stage the start of one that is built on it. As in BuildKit, that applies the image's variables
+    /// again. `of_base` are those that the base is known to have.
+    pub fn start_child(&mut self, of_base: &BTreeSet<String>) {
+        self.has_own_cmd = false;
+        self.later_arguments.clear();
+        for (name, value) in &mut self.arguments {
+            match value {
+                Some(value) if of_base.contains(name) => *value = unless_base_has(name, value),
+                Some(_) => drop(self.inherited.insert(name.clone())),
+                None => {}
+            }
+        }
+    }
+
+    /// An `ARG` with no value leaves what the name has.
+    pub fn declare(&mut self, name: &str, value: Option<String>) {
+        let known = self.arguments.entry(name.to_owned()).or_default();
+        if value.is_some() {
+            *known = value;
+            self.later_arguments.insert(name.to_owned());
+        }
+    }
+
+    /// What a `RUN` has beside the base's.
+    pub fn variables(&self) -> BTreeMap<Variable, String> {
+        let mut all = self.image.env.clone();
+        for (name, value) in &self.arguments {
+            let (Ok(variable), Some(value)) = (name.parse(), value) else { continue };
+            if self.later_arguments.contains(name) {
+                all.insert(variable, value.clone());
+            } else {
+                all.entry(variable).or_insert(if self.is_for_files {
+                    unless_base_has(name, value)
+                } else {
+                    value.clone()
+                });
+            }
+        }
+        all
+    }
+
     fn look_up(&self, name: &str, needs_exact: bool) -> Value {
-        let own = name.parse().ok().and_then(|name| self.image.env.get(&name));
+        let own = name
+            .parse()
+            .ok()
+            .and_then(|name| self.image.env.get(&name))
+            .filter(|_| !self.later_arguments.contains(name));
         match (own, self.arguments.get(name)) {
             (Some(value), _) | (None, Some(Some(value))) => Value::Set(value.clone()),
             (None, Some(None)) if needs_exact => Value::Unset,
@@ -56,7 +108,6 @@ impl Stage {
         let value =
             Expander { escape: at.escape, has_quotes: true, look_up: &|name| self.look_up(name, true) }.expand(word)?;
         ensure!(!value.contains(START), "`{word}` depends on a variable of the base; set it with ARG or ENV");
-        ensure!(!value.contains(STAND_IN_START), "`{word}` holds a secret, which only a RUN can use");
         Ok(value)
     }
 
@@ -75,11 +126,10 @@ impl Stage {
 
     /// Its name has no line number, so that a new comment changes no digest.
     pub fn next_step(&self, at: &Instruction) -> Result<Step> {
-        Step::named(&format!("{}-{}", self.steps.len() + 1, at.keyword.to_lowercase()))
+        Ok(Step::empty(format!("{}-{}", self.steps.len() + 1, at.keyword.to_lowercase()).parse()?))
     }
 
     pub fn add_copy(&mut self, at: &Instruction, copy: Transfer) -> Result<()> {
-        ensure!(!format!("{copy:?}").contains(STAND_IN_START), "it would write a secret into the image");
         self.steps.push((at.line, Step { copy: Some(copy), ..self.next_step(at)? }));
         Ok(())
     }

@@ -26,8 +26,10 @@ pub struct Document {
 
 impl Document {
     fn opened_by(word: &str) -> Option<Self> {
-        let name =
-            word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<")?.trim_start_matches(['-', ' ']);
+        let name = word
+            .trim_start_matches(|c: char| c.is_ascii_digit())
+            .strip_prefix("<<")?
+            .trim_start_matches(['-', ' ', '\t']);
         let name = name.replace(['"', '\'', '\\'], "");
         (!name.is_empty() && !name.contains('<')).then(|| Self { opener: word.into(), name, written: String::new() })
     }
@@ -81,9 +83,13 @@ fn words(text: &str, escape: char) -> Vec<String> {
     let (mut all, mut quote, mut letters) = (vec![String::new()], None, text.chars().peekable());
     while let Some(letter) = letters.next() {
         let last = all.len() - 1;
-        // A space may follow the sign of a here-document, but a number after it means a shift.
-        let is_opener = ["<<", "<<-"].contains(&all[last].as_str())
-            && letters.peek().is_some_and(|next| next.is_alphabetic() || "\"'".contains(*next));
+        // A space may follow the sign of a here-document, but a number or a variable after it means a shift.
+        let is_opener = ["<<", "<<-"].contains(&all[last].trim_end())
+            && letters
+                .clone()
+                .take(64)
+                .find(|next| !next.is_whitespace())
+                .is_some_and(|next| !next.is_ascii_digit() && !"$(".contains(next));
         if letter.is_whitespace() && quote.is_none() && !is_opener {
             all.push(String::new());
             continue;

@@ -41,7 +41,7 @@ impl Expander<'_> {
                 (_, Some('\'')) => result.push(letter),
                 ('"' | '\'', None) if self.has_quotes => quote = Some(letter),
                 ('$', _) => result += &self.variable(letters, depth)?,
-                _ if letter == self.escape && self.has_quotes && quote.is_none() => result.extend(letters.next()),
+                _ if letter == self.escape && quote.is_none() => result.extend(letters.next()),
                 _ if letter == self.escape => {
                     let is_special = |next: &char| ['$', self.escape].contains(next) || Some(*next) == quote;
                     result.push(letters.next_if(is_special).unwrap_or(letter));

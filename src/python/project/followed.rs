@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use pep440_rs::VersionSpecifiers;
 
-use super::pyproject::{BuildTool, Index, Pyproject, Source, Uv, meaning_of_file, meaning_of_folder};
+use super::pyproject::{
+    BuildTool, Change, Index, Membership, Pyproject, Source, Uv, meaning_of_file, meaning_of_folder,
+};
+use super::scoped::ScopedChanges;
 use super::{Locked, locks};
 use crate::python::index::Listing;
 use crate::python::{ExtraName, Link, PackageName, Project, Requirement, Version, uv};
@@ -19,6 +22,7 @@ pub struct Followed {
     pub overrides: Vec<Requirement>,
     pub constraints: Vec<Requirement>,
     pub excluded: Vec<PackageName>,
+    pub scoped: ScopedChanges,
     /// From its sources, and after `read_lock` from its lock.
     pub locked: Vec<Locked>,
     /// The first of these that has a name supplies it, before the default index is asked.
@@ -30,8 +34,10 @@ pub struct Followed {
     pub build_tools: BTreeMap<PackageName, Vec<Requirement>>,
     pub build_variables: BTreeMap<PackageName, BTreeMap<String, String>>,
     pub python: Option<VersionSpecifiers>,
-    /// From `.python-version`.
-    pub preferred_python: Option<Version>,
+    /// The request in `.python-version`.
+    pub python_request: Option<String>,
+    /// The markers of the machines that its lock is for. With none, it is for all.
+    pub environments: Vec<String>,
     pub lock: Option<PathBuf>,
     /// Of all the files that were read.
     pub meaning: Vec<Digest>,
@@ -40,6 +46,8 @@ pub struct Followed {
     folder: Option<PathBuf>,
     extras: Vec<ExtraName>,
     groups: Vec<ExtraName>,
+    /// With those that they include.
+    all_groups: Vec<ExtraName>,
 }
 
 impl Followed {
@@ -79,15 +87,18 @@ impl Followed {
         let locks = [root.folder.join("uv.lock"), folder.join("pylock.toml"), folder.join("poetry.lock")];
         self.lock = lock.or(locks.into_iter().find(|path| path.is_file()));
         let hint = [folder, &root.folder].iter().find_map(|folder| text::read(&folder.join(".python-version")).ok());
-        self.preferred_python = hint.and_then(|text| text.lines().find_map(|line| line.trim().parse().ok()));
+        let requests = || hint.iter().flat_map(|text| text.lines()).map(str::trim);
+        self.python_request = requests().find(|line| !line.is_empty() && !line.starts_with('#')).map(str::to_owned);
+        let version: Option<Version> = requests().find_map(|line| line.parse().ok());
         (self.folder, self.python) = (Some(folder.to_owned()), project.python());
-        self.meaning.extend([meaning_of_folder(&root.folder)?, Digest::of_value(&self.preferred_python)?]);
+        self.meaning.extend([meaning_of_folder(&root.folder)?, Digest::of_value(&version)?]);
         self.read_settings(root)?;
 
         let members = root.members().iter().map(|member| Pyproject::read(member)).collect::<Result<Vec<_>>>()?;
         let by_name = members.iter().chain([root]).filter_map(|member| Some((member.name()?.clone(), &member.folder)));
         let mut walk = Walk { root, members: by_name.collect(), groups: self.groups.clone(), seen: BTreeSet::new() };
-        let mut more = project.in_groups(&self.groups)?;
+        let (mut more, all_groups) = project.in_groups(&self.groups)?;
+        self.all_groups = all_groups;
         if project.project.is_none() && project.tool.uv.workspace.is_some() {
             // A workspace with no project of its own stands for all its members.
             for (name, folder) in &walk.members {
@@ -117,9 +128,19 @@ impl Followed {
 
     fn read_settings(&mut self, root: &Pyproject) -> Result<()> {
         let (uv, folder) = (&root.tool.uv, &root.folder);
-        let within = |all: &[Requirement]| all.iter().map(|requirement| requirement.within(folder)).collect();
-        (self.overrides, self.constraints) = (within(&uv.override_dependencies), within(&uv.constraint_dependencies));
-        self.excluded.clone_from(&uv.exclude_dependencies);
+        self.constraints = uv.constraint_dependencies.iter().map(|requirement| requirement.within(folder)).collect();
+        for change in &uv.override_dependencies {
+            match change {
+                Change::Everywhere(requirement) => self.overrides.push(requirement.within(folder)),
+                Change::Scoped(scoped) => self.scoped.overrides.push(scoped.clone()),
+            }
+        }
+        for change in &uv.exclude_dependencies {
+            match change {
+                Change::Everywhere(name) => self.excluded.push(name.clone()),
+                Change::Scoped(scoped) => self.scoped.exclusions.push(scoped.clone()),
+            }
+        }
         let path = folder.join("uv.toml");
         let own =
             path.is_file().then(|| anyhow::Ok(text::parse_toml::<Uv>(&path.to_string_lossy(), &text::read(&path)?)?));
@@ -164,6 +185,18 @@ impl Followed {
         Ok(())
     }
 
+    /// Advice on bringing its lock up to date; with a `package`, on moving that to its newest version.
+    pub fn how_to_lock(&self, package: &str) -> String {
+        let file = self.lock.as_ref().and_then(|path| path.file_name()).unwrap_or_default().to_string_lossy();
+        match (&*file, package) {
+            ("uv.lock", "") => "run `uv lock`".into(),
+            ("uv.lock", _) => format!("run `uv lock --upgrade-package {package}`"),
+            ("poetry.lock", "") => "run `poetry lock`".into(),
+            ("poetry.lock", _) => format!("run `poetry update --lock {package}`"),
+            _ => format!("write {file} anew with the tool that made it"),
+        }
+    }
+
     /// Only `lock` needs this, which for a uv.lock runs uv.
     pub fn read_lock(&mut self, store: &Store) -> Result<()> {
         let Some(path) = &self.lock else { return Ok(()) };
@@ -173,8 +206,16 @@ impl Followed {
             (Some(folder), Some("uv.lock")) => {
                 locks::of_uv(path, &uv::export(store, folder, &self.extras, &self.groups)?)
             }
-            (_, Some("poetry.lock")) => locks::of_poetry(path, &self.extras, &self.groups),
-            _ => locks::of_pylock(&origin, &text::read(path)?, &root, &chosen),
+            (_, Some("poetry.lock")) => locks::of_poetry(path, &self.extras, &self.all_groups),
+            _ => {
+                let content = text::read(path)?;
+                locks::limits_of_pylock(&origin, &content).and_then(|(python, environments)| {
+                    let bounds = self.python.iter().chain(&python).flat_map(|bounds| bounds.iter().cloned());
+                    self.python = Some(bounds.collect::<VersionSpecifiers>()).filter(|bounds| !bounds.is_empty());
+                    self.environments = environments;
+                    locks::of_pylock(&origin, &content, &root, &chosen)
+                })
+            }
         };
         let mut found = read.map_err(|error| Problem {
             exit_code: 2,
@@ -184,6 +225,17 @@ impl Followed {
         let is_local = |locked: &Locked| locked.requirement.local_path().is_some();
         let is_in =
             |all: &[Locked], locked: &Locked| all.iter().any(|other| other.requirement.name == locked.requirement.name);
+        for entry in found.iter().filter(|entry| !is_local(entry)) {
+            let name = &entry.requirement.name;
+            let declared: Vec<_> = self.locked.iter().filter(|it| it.requirement.name == *name).collect();
+            let mut entries = found.iter().filter(|it| it.requirement.name == *name);
+            // A source with a marker leaves the package to the index on other machines.
+            let binds = |it: &&Locked| !is_local(it) && it.requirement.is_for_all_machines();
+            if declared.iter().any(binds) && !entries.any(|entry| declared.iter().any(|it| entry.fits(it))) {
+                let problem = Problem::usage(format!("{origin} takes {name} from another place than the project says"));
+                bail!(problem.hint(self.how_to_lock("")));
+            }
+        }
         self.locked.retain(|locked| is_local(locked) || !is_in(&found, locked));
         found.retain(|locked| !is_in(&self.locked, locked) && !self.excluded.contains(&locked.requirement.name));
         for locked in &mut found {
@@ -277,7 +329,19 @@ impl Walk<'_> {
         let read = |source: &Source| {
             let inner = source.subdirectory.as_ref();
             let locked = match (&source.git, source.path.as_ref().or(source.url.as_ref()), &source.index) {
-                _ if source.workspace => {
+                _ if let Some(Membership::At(path)) = &source.workspace => {
+                    let root = Pyproject::read(&owner.folder.join(path))?;
+                    let mut folders = root.members().into_iter().chain([root.folder.clone()]);
+                    let is_it =
+                        |folder: &PathBuf| Pyproject::read(folder).is_ok_and(|it| it.name() == Some(&need.name));
+                    let folder =
+                        folders.find(is_it).with_context(|| format!("the workspace in {path} has no such member"))?;
+                    Locked::of(Requirement::of_folder(Some(&need.name), &folder)?)
+                }
+                (Some(_), ..) if source.path.is_some() => bail!(
+                    "it is a file in a git repository; make the repository a [source], and name that file in `override`"
+                ),
+                _ if matches!(source.workspace, Some(Membership::Own(true))) => {
                     let folder = self.members.get(&need.name).context("the workspace has no such member")?;
                     Locked::of(Requirement::of_folder(Some(&need.name), folder)?)
                 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::python::index::{Listing, PackageFile};
-use crate::python::{Requirement, Version};
+use crate::python::{Link, Project, Requirement, Version};
+use crate::source::GitLink;
 use crate::store::Digest;
 
 #[derive(Debug, Clone)]
@@ -20,6 +21,8 @@ pub struct Locked {
     pub index: Option<Listing>,
     /// Where its lock found it, which may be another machine's mirror of the default index.
     pub fallbacks: Vec<Listing>,
+    /// The branch or tag that its lock's commit was taken from, where the lock says.
+    pub(crate) requested: Option<String>,
 }
 
 impl Locked {
@@ -50,7 +53,7 @@ impl Locked {
     }
 
     pub(super) fn of(requirement: Requirement) -> Self {
-        Self { requirement, version: None, files: BTreeMap::new(), index: None, fallbacks: Vec::new() }
+        Self { requirement, version: None, files: BTreeMap::new(), index: None, fallbacks: Vec::new(), requested: None }
     }
 
     pub fn only_if(mut self, marker: Option<&String>) -> Result<Self> {
@@ -60,6 +63,32 @@ impl Locked {
 
     pub fn is_from_an_index(&self) -> bool {
         self.requirement.link.is_none() && self.requirement.project.is_none()
+    }
+
+    /// Whether this entry of a lock comes from where the project has `declared`.
+    pub(super) fn fits(&self, declared: &Self) -> bool {
+        match (&declared.requirement.project, &self.requirement.project) {
+            (Some(Project::Git(declared)), Some(Project::Git(locked))) => {
+                let place = |link: &GitLink| {
+                    link.remote.to_string().trim_end_matches('/').trim_end_matches(".git").to_lowercase()
+                };
+                let rev = declared.rev.as_deref().unwrap_or("HEAD");
+                let is_that_commit = locked.rev.as_ref().is_some_and(|commit| commit.starts_with(rev));
+                place(declared) == place(locked) && (is_that_commit || self.requested.iter().all(|it| it == rev))
+            }
+            (Some(Project::Archive(declared, _)), Some(Project::Archive(locked, _))) => declared == locked,
+            (None, None) if declared.is_from_an_index() => {
+                let stated = self.index.iter().chain(&self.fallbacks).filter(|it| matches!(it, Listing::Index(_)));
+                let stated: Vec<_> = stated.collect();
+                let named = declared.index.as_ref().filter(|it| matches!(it, Listing::Index(_)) && !stated.is_empty());
+                self.is_from_an_index() && named.is_none_or(|named| stated.iter().any(|it| it.is_same(named)))
+            }
+            (None, None) => {
+                let name = |it: &Self| it.requirement.link.as_ref().map(Link::file_name);
+                name(declared) == name(self)
+            }
+            _ => false,
+        }
     }
 
     /// `offer` with the hash that the lock has for it; `None` if it is not one of the locked files.

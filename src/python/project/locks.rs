@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use pep440_rs::VersionSpecifiers;
 use serde::Deserialize;
 
 use super::Locked;
@@ -16,6 +17,9 @@ use crate::util::{WebUrl, files, text};
 #[serde(rename_all = "kebab-case")]
 struct Pylock {
     lock_version: String,
+    requires_python: Option<VersionSpecifiers>,
+    #[serde(default)]
+    environments: Vec<String>,
     #[serde(default)]
     default_groups: Vec<ExtraName>,
     #[serde(default)]
@@ -43,6 +47,7 @@ struct Origin {
     url: Option<String>,
     path: Option<String>,
     commit_id: Option<String>,
+    requested_revision: Option<String>,
     subdirectory: Option<String>,
     #[serde(default)]
     hashes: BTreeMap<String, String>,
@@ -68,6 +73,12 @@ fn with_extras(marker: &str) -> String {
     words.join(" ")
 }
 
+/// The Pythons that a pylock.toml is for, and the markers of its machines, if it names any.
+pub fn limits_of_pylock(origin: &str, content: &str) -> Result<(Option<VersionSpecifiers>, Vec<String>)> {
+    let lock: Pylock = text::parse_toml(origin, content)?;
+    Ok((lock.requires_python, lock.environments))
+}
+
 /// `chosen` has the extras and groups. Paths start at `folder`.
 pub fn of_pylock(origin: &str, content: &str, folder: &Path, chosen: &[ExtraName]) -> Result<Vec<Locked>> {
     let lock: Pylock = text::parse_toml(origin, content)?;
@@ -82,10 +93,17 @@ pub fn of_pylock(origin: &str, content: &str, folder: &Path, chosen: &[ExtraName
             }
             _ => Locked { version: package.version.clone(), ..Locked::named(name)? },
         };
+        locked.requested = package.vcs.as_ref().and_then(|git| git.requested_revision.clone());
         locked.fallbacks.extend(package.index.iter().flat_map(|url| WebUrl::foreign(url)).map(Listing::Index));
         for file in package.wheels.iter().chain(&package.sdist).chain(&package.archive) {
             let link = WebUrl::foreign(file.place()).map(Link::Url).or_else(|_| file.place().parse())?.within(folder);
-            let hash = file.hashes.get("sha256").map(|hash| hash.parse()).transpose()?;
+            let hash = file.hashes.iter().find(|(kind, _)| kind.eq_ignore_ascii_case("sha256"));
+            let hash = hash.map(|(_, hash)| hash.parse()).transpose()?;
+            ensure!(
+                hash.is_some() || file.hashes.is_empty(),
+                "{} has no sha256, which is the hash that mlimg checks; write the lock with one",
+                link.file_name()
+            );
             locked.files.insert(file.name.clone().unwrap_or(link.file_name()), hash);
             let listing = match link {
                 Link::Path(path) => Listing::Links(Link::Path(files::folder_of(&path))),
@@ -140,6 +158,10 @@ pub fn of_uv(path: &Path, exported: &str) -> Result<Vec<Locked>> {
             package.name == wanted.name && (locked.version.is_none() || package.version == locked.version)
         };
         for package in lock.package.iter().filter(is_it).collect::<Vec<_>>() {
+            if let Some(url) = package.source.get("git").and_then(|text| url::Url::parse(text).ok()) {
+                let rev = url.query_pairs().find(|(key, _)| ["rev", "tag", "branch"].contains(&key.as_ref()));
+                locked.requested = Some(rev.map_or("HEAD".into(), |(_, rev)| rev.into_owned()));
+            }
             if let Some(index) = package.source.get("registry") {
                 let folder = || Listing::Links(Link::Path(files::folder_of(path).join(index)));
                 locked.fallbacks.push(WebUrl::foreign(index).map_or_else(|_| folder(), Listing::Index));
@@ -204,6 +226,7 @@ struct PoetrySource {
     #[serde(rename = "type")]
     kind: String,
     url: String,
+    reference: Option<String>,
     resolved_reference: Option<String>,
     subdirectory: Option<String>,
 }
@@ -229,9 +252,12 @@ pub fn of_poetry(path: &Path, extras: &[ExtraName], groups: &[ExtraName]) -> Res
             |index| anyhow::Ok(Locked { version: Some(package.version.clone()), index, ..Locked::named(name)? });
         let mut locked = match &package.source {
             None => from_index(None)?,
-            Some(PoetrySource { kind, url, resolved_reference, subdirectory }) => match kind.as_str() {
+            Some(PoetrySource { kind, url, reference, resolved_reference, subdirectory }) => match kind.as_str() {
                 "legacy" => from_index(Some(Listing::Index(WebUrl::foreign(url)?)))?,
-                "git" => Locked::in_git(name, url, resolved_reference.as_ref(), subdirectory.as_ref())?,
+                "git" => Locked {
+                    requested: reference.clone(),
+                    ..Locked::in_git(name, url, resolved_reference.as_ref(), subdirectory.as_ref())?
+                },
                 "url" | "file" | "directory" => Locked::at(
                     name,
                     &format!("{url}{}", Locked::fragment(subdirectory.as_ref())),

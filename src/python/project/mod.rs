@@ -5,6 +5,7 @@ mod locked;
 mod locks;
 mod poetry;
 mod pyproject;
+mod scoped;
 
 pub use followed::Followed;
 pub use locked::Locked;

@@ -27,8 +27,9 @@ pub struct Poetry {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "kebab-case")]
 struct Group {
+    include_groups: Vec<ExtraName>,
     dependencies: Dependencies,
 }
 
@@ -171,6 +172,10 @@ impl Poetry {
         let old = Some(&self.dev_dependencies).filter(|all| name.as_ref() == "dev" && !all.is_empty());
         let listed = self.group.get(name).map(|group| &group.dependencies).or(old);
         listed.map(|all| each(all).map(|(name, details)| details.requirement(name)).collect()).transpose()
+    }
+
+    pub fn included_by(&self, group: &ExtraName) -> &[ExtraName] {
+        self.group.get(group).map_or(&[], |group| &group.include_groups)
     }
 
     /// Where it says that `name` comes from.

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use toml::Value;
 
 use super::poetry::Poetry;
+use super::scoped::Scoped;
 use crate::python::{ExtraName, PackageName, Requirement};
 use crate::store::Digest;
 use crate::util::{Problem, files, text};
@@ -58,9 +59,9 @@ pub(super) struct Uv {
     pub workspace: Option<Workspace>,
     pub sources: BTreeMap<PackageName, OneOrMore<Source>>,
     dev_dependencies: Vec<String>,
-    pub override_dependencies: Vec<Requirement>,
+    pub override_dependencies: Vec<Change<Requirement>>,
     pub constraint_dependencies: Vec<Requirement>,
-    pub exclude_dependencies: Vec<PackageName>,
+    pub exclude_dependencies: Vec<Change<PackageName>>,
     pub extra_build_dependencies: BTreeMap<PackageName, Vec<BuildTool>>,
     pub extra_build_variables: BTreeMap<PackageName, BTreeMap<String, String>>,
     pub index: Vec<Index>,
@@ -69,6 +70,23 @@ pub(super) struct Uv {
     pub index_strategy: Option<String>,
     pub find_links: Vec<String>,
     pub no_index: bool,
+}
+
+/// An override or an exclusion.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a requirement, or a table with `package` and `dependencies`")]
+pub(super) enum Change<T> {
+    Everywhere(T),
+    Scoped(Scoped<T>),
+}
+
+/// `workspace` in a source.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(super) enum Membership {
+    Own(bool),
+    /// The root of another workspace.
+    At(String),
 }
 
 #[derive(Deserialize)]
@@ -104,7 +122,7 @@ impl<T> OneOrMore<T> {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Source {
-    pub workspace: bool,
+    pub workspace: Option<Membership>,
     pub path: Option<String>,
     pub package: Option<bool>,
     pub url: Option<String>,
@@ -201,6 +219,9 @@ impl Pyproject {
             bail!("it has no group `{name}`");
         }
         all.extend(of_poetry.into_iter().flatten());
+        for included in self.tool.poetry.iter().flat_map(|poetry| poetry.included_by(name)) {
+            all.extend(self.group(included, seen)?);
+        }
         for entry in self.dependency_groups.get(name).into_iter().flatten() {
             match entry {
                 GroupEntry::Plain(line) => all.push(self.parsed(line)?),
@@ -210,9 +231,11 @@ impl Pyproject {
         Ok(all)
     }
 
-    pub(super) fn in_groups(&self, groups: &[ExtraName]) -> Result<Vec<Requirement>> {
+    /// What they require, and their names with those of the groups that they include.
+    pub(super) fn in_groups(&self, groups: &[ExtraName]) -> Result<(Vec<Requirement>, Vec<ExtraName>)> {
         let mut seen = BTreeSet::new();
-        Ok(groups.iter().map(|name| self.group(name, &mut seen)).collect::<Result<Vec<_>>>()?.concat())
+        let all = groups.iter().map(|name| self.group(name, &mut seen)).collect::<Result<Vec<_>>>()?;
+        Ok((all.concat(), Vec::from_iter(seen)))
     }
 
     /// What it requires with `extras` and `more`, where its own name stands for its extras; and all the extras that that takes.

@@ -226,8 +226,11 @@ impl Catalog<'_> {
         for extra in &extras {
             writeln!(text, "Provides-Extra: {extra}")?;
         }
-        let needs = metadata.requirements().filter(|requirement| !self.is_excluded(&requirement.name));
-        for requirement in needs.map(|requirement| overridden(&requirement, &self.overrides)) {
+        let mut needs: Vec<_> = metadata.requirements().map(|it| overridden(&it, &self.overrides)).collect();
+        if self.follows_versions {
+            self.inputs.project.scoped.apply(name, version, &mut needs);
+        }
+        for requirement in needs.iter().filter(|requirement| !self.is_excluded(&requirement.name)) {
             if requirement.applies(&self.inventory.markers, &[]) {
                 writeln!(text, "Requires-Dist: {}", requirement.bare())?;
                 continue;

@@ -5,6 +5,7 @@ mod catalog;
 mod explain;
 mod offers;
 mod prereleases;
+mod project_lock;
 mod recipes;
 mod solution;
 mod solver;
@@ -66,6 +67,7 @@ pub fn resolve(
     let (machine, wishes) = (locker.machine, &locker.manifest.sections.pip);
     let inventory = &Inventory::of(machine, &assembly.image, wishes.interpreter())?;
     inventory.require_importable(machine, &assembly.image)?;
+    project_lock::require_environment(&inputs.project, inventory)?;
     warn_of_unused_indexes(machine, wishes, &inputs);
     let (base, indexes, mut projects) =
         (&BasePackages::new(wishes, inventory), &assembly.fetcher.indexes, BTreeMap::new());
@@ -223,7 +225,7 @@ impl<'a> Context<'a> {
                 replaces: base.staying.get(name).or(base.removed.get(name)).map(|installed| installed.version()),
                 late: matches!(&offer.listing, Listing::Project(Place::Source(source, _)) if self.lock.sources[source].own_code) || for_steps.as_ref().map_or(all.contains_key(name) && !of_early.contains_key(name), |seen| !seen.contains_key(name)),
                 required_by: all.get(name).into_iter().flat_map(|reason| reason.required_by.clone()).collect(),
-                license: chosen.metadata.licences.iter().filter(|_| self.lock.format().describes_parts).cloned().collect(),
+                license: chosen.metadata.licences.clone(),
 ..self.pin(offer)?
             });
             if sections.pip.exclude_newer.is_some()
@@ -239,20 +241,8 @@ impl<'a> Context<'a> {
                 text::join(&undated, ", ")
             );
         }
-        let is_unlocked = |pin: &&Pin| {
-            pin.source.is_none()
-                && solver.catalog.describe_locked(&pin.name).is_none()
-                && pin.required_by.iter().any(|by| by == "the project")
-        };
-        let unlocked: Vec<_> = packages
-            .iter()
-            .filter(is_unlocked)
-            .filter(|pin| pin.path.is_none() && pin.url.is_none())
-            .map(|pin| &pin.name)
-            .collect();
-        if let Some(lock) = inputs.project.lock.as_ref().filter(|_| !unlocked.is_empty()) {
-            tracing::warn!("{} does not decide the versions of {}", lock.display(), text::some_of(&unlocked, 5));
-        }
+        project_lock::require_complete(&solver.catalog, &packages)?;
+        project_lock::say_what_is_held_back(&solver.catalog, &packages, self.locker.upgrade)?;
         base::warn_of_pip_constraints(self.locker.machine.store, self.assembly, &packages)?;
 
         let mut recipes = Vec::new();
@@ -291,9 +281,7 @@ impl<'a> Context<'a> {
         };
         let asked =
             solver.roots.iter().map(|line| &line.requirement).filter(|it| !it.extras.is_empty() && is_built(&it.name));
-        let asked = asked
-            .filter(|_| self.lock.format().checks_built_wheels)
-            .map(|it| format!("{}[{}]", it.name, text::join(&it.extras, ",")));
+        let asked = asked.map(|it| format!("{}[{}]", it.name, text::join(&it.extras, ",")));
         let plan = Plan {
             extras: asked.collect(),
             excluded: solver.catalog.excluded.iter().map(ToString::to_string).collect(),

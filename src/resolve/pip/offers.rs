@@ -122,6 +122,19 @@ impl Catalog<'_> {
         Some(format!("{} has {name} {}", file.display(), text::join(versions, " or ")))
     }
 
+    /// The newest release of `name`, if the project's lock keeps it at an older one.
+    pub(super) fn held_back(&self, name: &PackageName) -> Result<Option<Version>> {
+        let locked = self.locked(name);
+        let Some(held) = locked.iter().filter_map(|locked| locked.version.as_ref()).max() else { return Ok(None) };
+        let offers = match locked.iter().find_map(|locked| locked.index.as_ref()) {
+            Some(listing) => self.indexes.files(listing, name)?,
+            None => self.usual_files(name)?,
+        };
+        let usable = offers.iter().filter(|offer| !offer.is_yanked && self.objection(offer).is_none());
+        let releases = usable.map(|offer| &offer.parsed.version).filter(|version| !version.any_prerelease());
+        Ok(releases.max().filter(|newest| (*newest).clone().without_local() > *held).cloned())
+    }
+
     fn search(&self, name: &PackageName) -> Result<Vec<PackageFile>> {
         let locked = self.locked(name);
         let accepted = |offers: &[PackageFile]| -> Vec<_> {

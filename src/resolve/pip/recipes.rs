@@ -86,10 +86,16 @@ impl Context<'_> {
         let from_image =
             settings.from_image.iter().map(|name| self.as_in_image(name, image)).collect::<Result<Vec<_>>>()?;
         let choose = |declared: &[String]| {
-            let declared = declared.iter().filter_map(|text| Requirement::declared(text));
+            let declared: Vec<_> = declared.iter().filter_map(|text| Requirement::declared(text)).collect();
+            // What it declares is the newest, as in pip's isolated build. One against the image's packages takes the
+            // rest from there too.
+            let mut preferred: Versions = self.base.versions().chain(image.clone()).collect();
+            preferred.retain(|name, _| !from_image.is_empty() && declared.iter().all(|tool| tool.name != *name));
             let request = Request {
+                preferred,
                 user: format!("the build of {package}"),
                 wanted: declared
+                    .into_iter()
                     .chain(settings.requires.iter().map(|tool| tool.0.clone()))
                     .chain(from_image.clone())
                     .collect(),
@@ -124,9 +130,8 @@ impl Context<'_> {
         let mut settings = sections.pip.build.get(package).cloned().unwrap_or_default();
         let mut tools = project.build_tools.get(package).cloned().unwrap_or_default();
         let mut variables = project.build_variables.get(package).cloned().unwrap_or_default();
-        if sdist.needs_new_setuptools() && !settings.constraints.iter().any(|tool| tool.0.name.as_ref() == "setuptools")
-        {
-            settings.constraints.push(Tool("setuptools>=61".parse()?));
+        if sdist.files.has_history() && self.assembly.tree.find("usr/bin/apt-get").is_some() {
+            settings.apt.insert("git".parse()?);
         }
         if sdist.imports_torch() || tools.iter().any(|tool| tool.name.as_ref() == "torch") {
             let torch = "torch".parse()?;
@@ -156,7 +161,7 @@ impl Context<'_> {
         Ok(settings)
     }
 
-    /// Backends that ask git for the version find no history here, so they are told the tag or the commit.
+    /// A git source has no history, so backends that ask for the version are told the tag or the commit.
     fn scm_version(&self, sdist: &Sdist) -> Option<String> {
         let (pin, _) = self
             .assembly
@@ -164,7 +169,7 @@ impl Context<'_> {
             .0
             .get(&sdist.name.parse().ok()?)
             .filter(|_| sdist.files.file("PKG-INFO").is_none())?;
-        let Some(commit) = &pin.commit else { return pin.own_code.then(|| "0.0.0+local".into()) };
+        let commit = pin.commit.as_ref()?;
         let tag = pin.rev.as_ref().filter(|rev| !commit.starts_with(*rev)).and_then(|rev| rev.parse::<Version>().ok());
         Some(tag.map_or(format!("0+g{}", commit.get(..9)?), |version| version.to_string()))
     }

@@ -1,7 +1,5 @@
 //! Chooses Python packages that stay out of the image: the tools of source builds and of steps.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context as _, Result};
 
 use super::Context;
@@ -29,6 +27,8 @@ pub struct Request<'a> {
     pub named: Vec<&'a Line>,
     pub provided: Vec<Provided>,
     pub earlier: &'a [Pin],
+    /// The versions to take where they will do, and not the newest.
+    pub preferred: Versions,
 }
 
 impl Context<'_> {
@@ -45,6 +45,7 @@ impl Context<'_> {
                 named: self.named(|name| image.contains_key(name)),
                 provided: steps[..position].iter().flat_map(|step| step.provides.clone()).collect(),
                 earlier: earlier.map_or(&[], |step| &step.pip),
+                preferred: self.base.versions().chain(image.clone()).collect(),
                 ..Request::default()
             };
             let (mut pins, theirs) = self.tools(request, &image, 1)?;
@@ -100,7 +101,11 @@ impl Context<'_> {
             ..self.catalog()
         };
         let kept = earlier.iter().map(|pin| (pin.name.clone(), pin.version.clone()));
-        let preferred: BTreeMap<_, _> = self.base.versions().chain(kept).chain(image.clone()).collect();
+        let mut preferred = request.preferred;
+        // The image's own pins come before the earlier tools.
+        let kept: Versions =
+            kept.filter(|(name, _)| !(image.contains_key(name) && preferred.contains_key(name))).collect();
+        preferred.extend(kept);
         let question = Question {
             preferred,
             prereleases: false,

@@ -1,0 +1,77 @@
+//! The flags that let steps have secrets, logins and this machine's network.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+
+use anyhow::{Result, bail};
+
+use crate::grants::Grants;
+use crate::util::Problem;
+
+/// As in BuildKit.
+const LARGEST_SECRET: u64 = 500 << 10;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Network {
+    Default,
+    Host,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For steps")]
+pub struct GrantArguments {
+    /// A file or a variable for `RUN --mount=type=secret`, or for a step's `secrets`; may be repeated
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]")]
+    secret: Vec<String>,
+    /// Let steps read from this host with this machine's login for it; may be repeated
+    #[arg(long, value_name = "HOST")]
+    login: Vec<String>,
+    /// With `host`, a step reaches this machine's HTTP servers at 127.0.0.1
+    #[arg(long, value_name = "MODE")]
+    network: Option<Network>,
+}
+
+impl GrantArguments {
+    pub fn grants(&self) -> Result<Grants> {
+        Ok(Grants {
+            secrets: self.secret.iter().map(|flag| secret(flag)).collect::<Result<_>>()?,
+            logins: self.login.iter().map(|host| host.to_lowercase()).collect(),
+            host_network: self.network == Some(Network::Host),
+            ..Grants::default()
+        })
+    }
+
+    pub fn secret_ids(&self) -> BTreeSet<String> {
+        self.secret.iter().filter_map(|flag| keys_of(flag).remove("id")).map(str::to_owned).collect()
+    }
+}
+
+fn keys_of(flag: &str) -> BTreeMap<&str, &str> {
+    flag.split(',').map(|pair| pair.split_once('=').unwrap_or((pair, ""))).collect()
+}
+
+fn secret(flag: &str) -> Result<(String, Vec<u8>)> {
+    let keys = keys_of(flag);
+    let is_known = keys.keys().all(|key| ["id", "src", "source", "env", "type"].contains(key));
+    let Some(id) = keys.get("id").filter(|_| is_known) else {
+        bail!(Problem::usage("write --secret id=ID,src=FILE or --secret id=ID,env=NAME"));
+    };
+    let file = keys.get("src").or(keys.get("source"));
+    let mut value = Vec::new();
+    match (file, keys.get("env")) {
+        (Some(file), None) if keys.get("type") != Some(&"env") => {
+            let read = fs_err::File::open(file).and_then(|file| file.take(LARGEST_SECRET + 1).read_to_end(&mut value));
+            read.map_err(|error| Problem::usage(format!("the secret {id}: {error}")))?;
+        }
+        (_, name) => {
+            let name = name.or(file).unwrap_or(id);
+            let missing = || Problem::usage(format!("the secret {id} needs the variable {name}"));
+            value = std::env::var_os(name).ok_or_else(missing)?.into_vec();
+        }
+    }
+    if value.len() as u64 > LARGEST_SECRET {
+        bail!(Problem::usage(format!("the secret {id} has more than {} KiB", LARGEST_SECRET >> 10)));
+    }
+    Ok((id.to_string(), value))
+}
