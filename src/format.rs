@@ -64,7 +64,8 @@ pub struct Format {
     /// Whether the image's lock leaves out build arguments, and the stages that are only copied from.
     #[debug(skip)]
     pub describes_image_alone: bool,
-    /// Whether the user's own project follows Docker's ignore files, and is built with its git history.
+    /// Whether the user's own project follows Docker's ignore files, and is built with its git history; and whether
+    /// `nodefaults` in its conda file counts.
     #[debug(skip)]
     pub follows_project_files: bool,
     /// Whether a model in the Hub's cache has the list of its files, as newer clients need.

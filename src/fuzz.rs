@@ -15,7 +15,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use crate::format::Format;
 use crate::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
 use crate::store::{Digest, Store};
-use crate::{apt, image, import, lockfile, manifest, python, resolve, source, util};
+use crate::{apt, conda, image, import, lockfile, manifest, python, resolve, source, util};
 
 const PIECES: &[&str] = &[
     "",
@@ -136,12 +136,74 @@ fn requirements_addresses_and_patterns() {
         drop((text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>()));
         drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
         text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
-        source::Dockerignore::parse(text.lines()).map(|rules| rules.leaves_out(Path::new("a/b"))).ok();
         let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
         for format in [Format::FIRST, Format::NEWEST] {
             patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();
         }
     });
+}
+
+#[test]
+fn ignore_files() {
+    texts(&["# a\n**/*.env\n!a/[b-d]?/**\n/a/../b\\*\n**.log\n[^x]"], |text| {
+        let Ok(rules) = source::Dockerignore::parse(text.lines()) else { return };
+        for path in ["a", "a/b", "a/bc/d/e.env"].map(Path::new) {
+            std::hint::black_box((rules.leaves_out(path), rules.reaches_into(path)));
+        }
+    });
+}
+
+#[test]
+fn conda_files() {
+    let hash = "0".repeat(64);
+    let pixi = format!(
+        "version: 6\nenvironments:\n  default:\n    channels:\n    - url: https://h.test/c/\n    packages:\n      linux-64:
+      - conda: https://h.test/c/linux-64/a-1-0.conda\n      - pypi: https://h.test/b-1-py3-none-any.whl\npackages:
+- conda: https://h.test/c/linux-64/a-1-0.conda\n  sha256: {hash}\n  depends:\n  - b >=1
+- pypi: https://h.test/b-1-py3-none-any.whl\n  name: b\n  version: '1'\n  requires_dist:\n  - c>1 ; extra == 'd'\n"
+    );
+    let valid = [
+        "channels: [a/label/b, nodefaults]\ndependencies:\n- a::b>=1,<2|3.*=c\n- pip:\n  - d\nvariables: {E: f}\n",
+        &pixi,
+        "https://h.test/c::a (>=1,<2)|3.* b_*[build_number='>1']",
+        r#"{"info": {"base_url": "../a"}, "packages": {"a-1-0.tar.bz2": {"name": "a", "version": "1!2.0a", "build": "0",
+        "build_number": 0}}, "v3": {"conda": {"a-2-0": {"name": "a", "version": "2", "build": "0", "build_number": 0}}}}"#,
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    texts(&valid, |text| {
+        drop((text.parse::<conda::Spec>().map(|spec| spec.to_string()), text.parse::<conda::Channel>()));
+        conda::read_any_repodata(text);
+        for file in ["environment.yml", "pixi.lock"].map(|name| folder.path().join(name)) {
+            std::fs::write(&file, text).unwrap();
+            conda::Environment::read(&file, None, "linux-64").ok();
+        }
+    });
+}
+
+#[test]
+fn projects_and_their_locks() {
+    let hash = "0".repeat(64);
+    let locks = [
+        format!(
+            "[[package]]\nname = 'a'\nversion = '1'\nsource = {{registry = 'https://h.test/s'}}
+wheels = [{{url = 'https://h.test/a-1-py3-none-any.whl', hash = 'sha256:{hash}'}}]
+[[package]]\nname = 'b'\nsource = {{git = 'https://h.test/b?tag=v1#00'}}"
+        ),
+        format!(
+            "lock-version = '1.0'\nrequires-python = '>=3'\n[[packages]]\nname = 'a'\nmarker = \"('b' not in extras)\"
+wheels = [{{path = 'a-1-py3-none-any.whl', hashes.sha256 = '{hash}'}}]\n[[packages]]\nname = 'c'\nvcs.url = 'git@h.test:c'"
+        ),
+        "[metadata]\n[[package]]\nname = 'a'\nversion = '1'\npython-versions = '^3.9 || ~2.7'
+source = {type = 'git', url = 'https://h.test/a', reference = 'b'}\n[[package]]\nname = 'c'\nversion = '2'
+groups = ['main']\nmarkers = {main = 'os_name == \"a\"'}"
+            .into(),
+        "[project]\nname = 'a'\ndependencies = ['b', 'a[c]']\noptional-dependencies.c = ['d']\n[tool.uv]
+override-dependencies = [{package.name = 'b', dependencies = ['e']}]\nsources.b = {git = 'https://h.test/b', tag = 'v'}
+[tool.poetry]\ndependencies.python = '^3.9'\ngroup.dev = {include-groups = ['dev'], dependencies.f = '>= 1 <2'}"
+            .into(),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    texts(&locks.each_ref().map(String::as_str), |text| python::project::parse_any(folder.path(), text));
 }
 
 #[test]
@@ -176,11 +238,18 @@ fn manifests_and_locks() {
 
 #[test]
 fn requests_to_the_proxy() {
-    let valid: [&[u8]; 2] = [
+    let valid: [&[u8]; 5] = [
+        b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01h\x04test\0\0\x01\0\x01",
+        br#"{"token": "a", "issued_at": "b"}"#,
+        br#"{"objects": [{"actions": {"download": {"href": "a", "expires_at": "b", "header": {"c": "d"}}}}]}"#,
         b"POST http://h.test/a HTTP/1.1\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n2\r\nab\r\n0\r\n\r\n",
         b"GET /a HTTP/1.0\r\nRange: bytes=1-2\r\nContent-Encoding: gzip\r\nContent-Length: 1\r\n\r\na",
     ];
     mutations(&valid, |bytes| {
+        crate::sandbox::answer_name_query(bytes);
+        for service in [crate::record::Service::Tokens, crate::record::Service::LargeFiles] {
+            service.without_tokens("a", bytes);
+        }
         let request = crate::record::Request::read(&mut std::io::BufReader::new(std::io::Cursor::new(bytes.to_vec())));
         request
             .into_iter()

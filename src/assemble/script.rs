@@ -189,6 +189,11 @@ impl Script<'_> {
             self.known_causes.iter().find(|(signs, _)| signs.iter().any(|words| end.contains(words)))
         {
             hint
+        } else if job.port.is_some()
+            && end.contains("refused")
+            && ["127.0.0.1", "localhost"].iter().any(|host| end.contains(host))
+        {
+            "127.0.0.1 is the step's own; for a server on this machine, name it under [mirrors], or add --network host"
         } else if job.port.is_some() && NO_NETWORK.iter().any(|words| end.contains(words)) {
             "only HTTP and HTTPS are recorded, over IPv4 and through the step's own name server"
         } else if NO_NETWORK.iter().any(|words| end.contains(words)) {

@@ -55,7 +55,7 @@ enum Command {
     /// Show what `lock --upgrade` would change, and write nothing; exit 1 if anything would
     Outdated(outdated::Arguments),
     /// Build an image from a lockfile, a manifest or a Dockerfile, and print its digest
-    Build(build::Arguments),
+    Build(Box<build::Arguments>),
     /// Check an image against its lock; with --gpu, quantize and build an engine on the GPU
     Verify(verify::Arguments),
     /// Run a command, or a shell, in an image

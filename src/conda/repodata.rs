@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Write};
+use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
@@ -54,16 +54,26 @@ impl Repodata {
             }
             let task = Task::start(&format!("Reading {channel}/{subdir}"), reply.content_length());
             let content = BufReader::new(decompress(task.watch(http::successful(reply, &url)?))?);
-            let lines = BufWriter::new(machine.store.temporary_file()?.into_file());
-            let mut index = Index { lines, length: 0, places: HashMap::new(), base_url: None };
-            serde_json::Deserializer::from_reader(content)
-                .deserialize_map(Table { index: &mut index, level: Level::Document })
-                .with_context(|| format!("cannot read {url}"))?;
-            let (channel, subdir) = (channel.clone(), subdir.to_owned());
-            let base_url = index.base_url.map(|text| WebUrl::foreign(url.url().join(&text)?.as_str())).transpose()?;
-            return Ok(Some(Self { channel, subdir, base_url, file: index.lines.into_inner()?, places: index.places }));
+            let file = machine.store.temporary_file()?.into_file();
+            return Self::read(content, &url, channel, subdir, file)
+                .map(Some)
+                .with_context(|| format!("cannot read {url}"));
         }
         Ok(None)
+    }
+
+    /// `file` is an empty one, for the index.
+    fn read(content: impl Read, url: &WebUrl, channel: &Channel, subdir: &str, file: File) -> Result<Self> {
+        let mut index = Index { lines: BufWriter::new(file), length: 0, places: HashMap::new(), base_url: None };
+        serde_json::Deserializer::from_reader(content)
+            .deserialize_map(Table { index: &mut index, level: Level::Document })?;
+        Ok(Self {
+            channel: channel.clone(),
+            subdir: subdir.to_owned(),
+            base_url: index.base_url.map(|text| WebUrl::foreign(url.url().join(&text)?.as_str())).transpose()?,
+            file: index.lines.into_inner()?,
+            places: index.places,
+        })
     }
 
     /// A record that cannot be understood is passed over, as is a `.tar.bz2` that also comes as `.conda`.
@@ -151,4 +161,10 @@ impl<'de> Visitor<'de> for Table<'_> {
         }
         Ok(())
     }
+}
+
+#[cfg(test)]
+pub fn read_any(text: &str) {
+    let (url, file) = ("https://h.test/a/b".parse().unwrap(), tempfile::tempfile().unwrap());
+    drop(Repodata::read(text.as_bytes(), &url, &Channel::forge(), "a", file).and_then(|read| read.records("a")));
 }

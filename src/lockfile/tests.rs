@@ -28,7 +28,7 @@ fn the_newest_version_keeps_all_that_version_1_has() {
 #[test]
 fn a_lockfile_is_read_strictly() {
     for (from, to, said) in [
-        ("format = 1", "format = 9", "has version 1 and format 9; this mlimg knows 1 to 2"),
+        ("format = 1", "format = 9", "has version 1 and format 9; this mlimg knows 1 to 3"),
         ("[pip.kept]", "[pip.stray]\n'/a' = 'b'\n[pip.kept]", "has a key that version 1 does not have"),
         ("[verify]", "[verify]\nlinks = true", "unknown key `links`"),
     ] {
@@ -59,6 +59,6 @@ fn changes_name_each_pin_that_moved() {
     new.pip.as_mut().unwrap().packages[0].version = "2".parse().unwrap();
     assert_eq!(
         text::join(changes(Some(&old), &new), "\n"),
-        "- apt a 1 (the base has 0)\n- apt b removed (the base has 1)\n~ pip a 1 (the base has 0) -> 2 (the base has 0)\n~ format number 1 -> 2"
+        "- apt a 1 (the base has 0)\n- apt b removed (the base has 1)\n~ pip a 1 (the base has 0) -> 2 (the base has 0)\n~ format number 1 -> 3"
     );
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::PipInputs;
 use crate::conda::{self, Channel, Environment, Spec};
+use crate::format::Format;
 use crate::image::Platform;
 use crate::python::Version;
 use crate::store::Digest;
@@ -30,14 +31,16 @@ pub struct Conda {
 
 impl Conda {
     /// For the fingerprint, which is the same for every platform. `pip` gains an environment.yml's lines.
-    pub(super) fn meaning_of_file(&self, folder: &Path, pip: &mut PipInputs) -> Result<Option<Digest>> {
+    pub(super) fn meaning_of_file(&self, folder: &Path, pip: &mut PipInputs, format: Format) -> Result<Option<Digest>> {
         let Some(path) = self.file.as_ref().map(|file| folder.join(file)) else { return Ok(None) };
         if path.extension().is_some_and(|ending| ending == "lock") {
             return Ok(Some(Digest::of(text::without_empty_lines(&text::read(&path)?))));
         }
         let file = self.environment(folder, Platform::HOST)?;
         pip.add_environment(&path, &file)?;
-        Digest::of_value(&(file.channels, file.specs, file.variables)).map(Some)
+        let meaning = Digest::of_value(&(file.channels, file.specs, file.variables))?;
+        let is_closed = file.has_only_its_channels && format.follows_project_files;
+        Ok(Some(if is_closed { Digest::of_value(&(meaning, "nodefaults"))? } else { meaning }))
     }
 
     /// What its file says; nothing if it has none. `folder` is the manifest's.

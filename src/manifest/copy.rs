@@ -59,7 +59,7 @@ impl Copy {
         let (root, exclude) = (folder.join(path), self.exclude.matcher(format)?);
         let mut files = match self.use_ignore_files {
             Some(true) => read_unignored(&root, &exclude, format)?,
-            _ => read_local(&root, &exclude)?,
+            _ => read_local(&root, &exclude, format)?,
         };
         if format.follows_snapshot_links {
             follow_snapshot_links(&root, &mut files)?;

@@ -234,7 +234,7 @@ impl Manifest {
         let mut meaning = serde_json::to_value(&sections)?;
         meaning["source"] = serde_json::to_value(&sources)?;
         meaning["from-sources"] = serde_json::to_value(&pip.unread)?;
-        meaning["conda"]["file"] = serde_json::to_value(sections.conda.meaning_of_file(&folder, &mut pip)?)?;
+        meaning["conda"]["file"] = serde_json::to_value(sections.conda.meaning_of_file(&folder, &mut pip, format)?)?;
         meaning["stated"] = sections.image.stated().into();
         let of_stages =
             stages.iter().map(|(name, stage)| (name.as_str(), stage)).chain(base.as_deref().map(|base| ("", base)));

@@ -79,8 +79,11 @@ impl Source {
         };
         let exclude = keys.exclude.clone().unwrap_or_default();
         keys.lfs.iter().try_for_each(|patterns| patterns.matcher(format).map(drop))?;
-        let local =
-            keys.path.as_ref().map(|path| read_local(&folder.join(path), &exclude.matcher(format)?)).transpose()?;
+        let local = keys
+            .path
+            .as_ref()
+            .map(|path| read_local(&folder.join(path), &exclude.matcher(format)?, format))
+            .transpose()?;
         Ok(Pin {
             git: keys.git.clone(),
             rev: keys.rev.clone(),

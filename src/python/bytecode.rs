@@ -56,7 +56,7 @@ impl<'a> Compiler<'a> {
             let named = said.lines().skip(1).chain([scheme.executable.as_str(), "/etc/ld.so.preload"]);
             Digest::of_value(&(&said, hashes(machine.store, layers, tree, named)?))
         };
-        let files: Digest = machine.store.memoize("interpreter-files", &(layers, &probe), |_| true, ask)?;
+        let files: Digest = machine.store.memoize("interpreter", &(layers, &probe), |_| true, ask)?;
         let loading = ["LD_PRELOAD", "LD_AUDIT", "PYTHONHOME"].map(|name| job.environment.get(name));
         let identity = Digest::of_value(&(files, loading, Job::new(&job.command)))?;
         Ok(Self { machine, layers, job, scheme, identity })

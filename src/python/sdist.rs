@@ -54,7 +54,7 @@ impl Sdist {
                     .hint("name the folder that has; with git+, in `#subdirectory=`")
             );
         }
-        let (files, place) = sources.get(name)?.1.clone().as_in_repository(store)?;
+        let (files, place) = sources.get(name)?.1.clone().into_repository_layout(store)?;
         Self::new(store, files, name.to_string(), place.as_ref().unwrap_or(subfolder))
     }
 

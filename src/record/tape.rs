@@ -38,7 +38,7 @@ pub enum Mode {
 
 #[derive(Clone)]
 enum Source {
-    Known(Response),
+    Known(Box<Response>),
     Server(Arc<Arrival>),
 }
 
@@ -90,7 +90,7 @@ impl<'a> Tape<'a> {
     /// Sorted by request. Of one that was made again, the last answer counts.
     pub fn responses(&self) -> Vec<Response> {
         let response = |(source, _): &(Source, u32)| match source {
-            Source::Known(response) => Some(response.clone()),
+            Source::Known(response) => Some(Response::clone(response)),
             Source::Server(arrival) => match arrival.end()? {
                 End::Recorded(response) | End::RecordedWithout(response, _) => Some(response),
                 End::Failed(..) => None,
@@ -185,7 +185,7 @@ impl<'a> Tape<'a> {
         let mut all = held(&self.asked);
         let (earlier, count) = all.get(&asked).cloned().map_or((None, 1), |(source, count)| (Some(source), count + 1));
         let usable = match (earlier, self.mode) {
-            (None, _) => self.known(&asked).map(Source::Known),
+            (None, _) => self.known(&asked).map(|response| Source::Known(response.into())),
             (Some(_), Mode::Replaying) if count > MOST_REPEATS => {
                 let problem =
                     Problem::failed(format!("it asked {MOST_REPEATS} times for {asked}, which cannot change"));

@@ -11,6 +11,9 @@ use crate::store::Digest;
 /// The keys under which registries and OAuth hand out a token.
 const KEYS: [&str; 4] = ["token", "access_token", "id_token", "refresh_token"];
 
+/// Each with the name of its stand-in.
+type Tokens = Vec<(String, String)>;
+
 #[derive(Clone, Copy)]
 pub enum Service {
     /// The realm that a `WWW-Authenticate: Bearer` named, or an OAuth endpoint.
@@ -40,7 +43,7 @@ impl Service {
     }
 
     /// The reply as it is kept, and the tokens that it had, by the names of their stand-ins. `None` if it has none.
-    pub fn without_tokens(self, asked: &str, reply: &[u8]) -> Option<(Vec<u8>, Vec<(String, String)>)> {
+    pub fn without_tokens(self, asked: &str, reply: &[u8]) -> Option<(Vec<u8>, Tokens)> {
         let original: Value = serde_json::from_slice(reply).ok()?;
         let mut kept = original.clone();
         let mut tokens = Vec::new();

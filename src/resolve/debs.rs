@@ -49,7 +49,12 @@ impl Locker<'_> {
         {
             match assembly.tree.find(APT) {
                 Some(_) => wanted.push(Wanted { name: "sudo".into(), version: None }),
-                None => tracing::warn!("the user may use sudo, but the base has neither sudo nor apt"),
+                // One of them may install it.
+                None if !self.manifest.sections.steps.is_empty() => {}
+                None => bail!(
+                    Problem::failed("the user is to have sudo, but the base has neither sudo nor apt")
+                        .hint("install it in a step, or take `sudo` out of [user]")
+                ),
             }
         }
         let is_removed = |name: &&String| {

@@ -47,7 +47,7 @@ pub enum Work {
     Run {
         layers: Vec<PathBuf>,
         job: Box<Job>,
-        capture: Option<(Capture, PathBuf)>,
+        capture: Option<Box<(Capture, PathBuf)>>,
     },
     Remove {
         folder: PathBuf,
@@ -87,7 +87,7 @@ fn carry_out() -> Result<Option<u8>> {
         Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
         Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
         Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),
-        Work::Run { layers, job, capture } => run(&order, layers, job, capture.as_ref()),
+        Work::Run { layers, job, capture } => run(&order, layers, job, capture.as_deref()),
     };
     // Only this namespace's root may be able to. What stays is swept by a later run.
     if std::process::id() != 1 {

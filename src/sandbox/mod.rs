@@ -207,7 +207,8 @@ impl<'a> Sandbox<'a> {
         let (results, captures) = (self.store.temporary_folder()?, capture.is_some());
         let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
         let capture = capture.map(|capture| (capture, results.path().to_owned()));
-        let code = self.order(Work::Run { layers, job: Box::new(job.clone()), capture }, streams)?;
+        let code =
+            self.order(Work::Run { layers, job: Box::new(job.clone()), capture: capture.map(Box::new) }, streams)?;
         if !captures || code != Some(0) {
             return Ok((code, None));
         }

@@ -95,13 +95,13 @@ impl Trust {
 
     /// Java prefers a `jssecacerts` to the `cacerts` beside it, which so stays as it is.
     pub fn lay_for_java(&mut self, program: &Path) {
-        let Some(real) = Some(program).filter(|path| path.ends_with("java")).and_then(|path| path.canonicalize().ok())
-        else {
-            return;
-        };
+        // Each of a runtime's tools starts Java itself, so the program's name tells nothing.
+        let Ok(real) = program.canonicalize() else { return };
         let Some(home) = real.ancestors().nth(2) else { return };
-        for folder in ["lib/security", "jre/lib/security"] {
-            self.put(home.join(folder).join("jssecacerts"), &self.certificate.keystore.clone());
+        for folder in ["lib/security", "jre/lib/security"].map(|folder| home.join(folder)) {
+            if folder.join("cacerts").symlink_metadata().is_ok() {
+                self.put(folder.join("jssecacerts"), &self.certificate.keystore.clone());
+            }
         }
     }
 

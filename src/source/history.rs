@@ -156,7 +156,7 @@ impl Files {
     }
 
     /// Laid out as in its repository, if it has an excerpt of one; and the project's place in that.
-    pub fn as_in_repository(self, store: &crate::store::Store) -> Result<(Self, Option<String>)> {
+    pub fn into_repository_layout(self, store: &crate::store::Store) -> Result<(Self, Option<String>)> {
         let Some(place) = self.text(store, PLACE)?.filter(|place| !place.is_empty()) else { return Ok((self, None)) };
         let place = name_of(Path::new(&place))?;
         let moved = |(path, item): (String, Item)| {

@@ -4,17 +4,35 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::files::{At, File, Files, Item, name_of};
 use super::patterns::Matcher;
+use crate::format::Format;
 use crate::store::{Blob, Digest};
 use crate::util::Problem;
 
 /// Hashes a file or a folder. What differs between two clones of a project is left out: `.git`,
 /// folders marked as caches, empty folders, and mlimg's locks, which would hold their own hash.
-pub fn read_local(root: &Path, exclude: &Matcher) -> Result<Files> {
-    read_without(root, |path, _, is_folder| Ok(exclude.matches(path, is_folder)))
+pub fn read_local(root: &Path, exclude: &Matcher, format: Format) -> Result<Files> {
+    read_without(root, |path, real, is_folder| {
+        let is_excluded = exclude.matches(path, is_folder);
+        if format.knows_caches && !is_excluded && !path.is_empty() {
+            refuse_cached_models(real)?;
+        }
+        Ok(is_excluded)
+    })
+}
+
+/// The Hub's client marks its folder as a cache, and an image that lacks a model looks whole.
+pub(super) fn refuse_cached_models(folder: &Path) -> Result<()> {
+    let is_model =
+        |inner: &PathBuf| inner.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"));
+    if folder.join("CACHEDIR.TAG").exists() && crate::util::files::list(folder).iter().any(is_model) {
+        let problem = Problem::usage(format!("{} has models, but is marked as a cache", folder.display()));
+        bail!(problem.hint("add it to `exclude`; to have its models, copy that folder by itself, or use [model]"));
+    }
+    Ok(())
 }
 
 /// Puts files in the place of the links that lead from a snapshot of the Hub's cache to its blobs, unless `root` has those too.
@@ -53,15 +71,6 @@ pub(super) fn read_without(
         let is_own = entry.file_name() == ".git" || entry.path().join("CACHEDIR.TAG").exists() || is_lock(entry.path());
         let is_excluded = is_left_out(&path, entry.path(), kind.is_dir())?;
         if (is_excluded || is_own) && !path.is_empty() {
-            let is_model = |inner: &PathBuf| {
-                inner.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
-            };
-            if !is_excluded && kind.is_dir() && crate::util::files::list(entry.path()).iter().any(is_model) {
-                tracing::warn!(
-                    "{} is left out, as it is marked as a cache. Name that folder itself, or use [model]",
-                    entry.path().display()
-                );
-            }
             if kind.is_dir() {
                 walk.skip_current_dir();
             }

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
+use super::Files;
 use super::git_command::{git, run};
-use super::{Files, Matcher, read_local};
+use super::local::read_without;
 use crate::store::{Digest, Store};
 
 pub fn apply(store: &Store, mut files: Files, patch: &Digest) -> Result<Files> {
@@ -27,6 +28,6 @@ pub fn apply(store: &Store, mut files: Files, patch: &Digest) -> Result<Files> {
     let before = Files(touched.iter().filter_map(|path| files.0.remove_entry(*path)).collect());
     before.write(store, folder.path(), "".as_ref())?;
     git_apply(&["--whitespace=nowarn"])?;
-    files.0.append(&mut read_local(folder.path(), &Matcher::Nothing)?.keep(store)?.0);
+    files.0.append(&mut read_without(folder.path(), |_, _, _| Ok(false))?.keep(store)?.0);
     files.checked()
 }

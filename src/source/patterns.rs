@@ -14,7 +14,6 @@ use crate::format::Format;
 pub struct Patterns(Vec<String>);
 
 pub enum Matcher {
-    Nothing,
     Gitignore(Gitignore),
     /// Format 1's rules.
     Globs(Vec<glob::Pattern>),
@@ -65,7 +64,6 @@ impl Matcher {
     pub fn matches(&self, path: &str, is_folder: bool) -> bool {
         let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
         Path::new(path).ancestors().filter(|part| *part != Path::new("")).enumerate().any(|(up, part)| match self {
-            Self::Nothing => false,
             Self::Gitignore(rules) => rules.matched(part, is_folder || up > 0).is_ignore(),
             Self::Globs(globs) => globs.iter().any(|glob| glob.matches_path_with(part, options)),
         })

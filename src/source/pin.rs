@@ -118,7 +118,7 @@ impl Pin {
             (_, Some(url), _) => self.read_url(machine, &url)?,
             (_, _, Some(path)) if folder.join(path).is_file() => bail!("{} is not a folder", path.display()),
             (_, _, Some(path)) if self.own_code => read_project(&folder.join(path), format)?,
-            (_, _, Some(path)) => read_local(&folder.join(path), &self.exclude.matcher(format)?)?,
+            (_, _, Some(path)) => read_local(&folder.join(path), &self.exclude.matcher(format)?, format)?,
             _ => bail!("it was made from local files, which this lock does not name"),
         };
         for Patch { path, sha256 } in &self.patches {

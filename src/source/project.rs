@@ -7,7 +7,7 @@ use anyhow::Result;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::history::{self, Repository};
-use super::local::read_without;
+use super::local::{read_without, refuse_cached_models};
 use super::{Dockerignore, Files, Matcher};
 use crate::format::Format;
 use crate::util::text;
@@ -45,10 +45,14 @@ pub fn read_project(root: &Path, format: Format) -> Result<Files> {
 pub fn read_unignored(root: &Path, exclude: &Matcher, format: Format) -> Result<Files> {
     let mut rules = Rules::new(root, format)?;
     read_without(root, |path, real, is_folder| {
-        Ok(rules.git_ignores(path, real, is_folder)?
+        let is_left_out = rules.git_ignores(path, real, is_folder)?
             || rules.docker_ignores(path, is_folder)
             || is_made(real, is_folder)
-            || exclude.matches(path, is_folder))
+            || exclude.matches(path, is_folder);
+        if !is_left_out && !path.is_empty() {
+            refuse_cached_models(real)?;
+        }
+        Ok(is_left_out)
     })
 }
 

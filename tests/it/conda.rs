@@ -2,8 +2,8 @@
 
 use crate::need;
 use crate::support::conda::{PLACEHOLDER, Package, serve};
-use crate::support::images::DEBIAN;
-use crate::support::servers::Server;
+use crate::support::images::{DEBIAN, Files, Layout};
+use crate::support::servers::{Response, Server};
 use crate::support::wheels::Wheel;
 use crate::support::{Project, contains, sha256};
 
@@ -161,4 +161,73 @@ fn a_pixi_lock_is_installed_as_it_stands() {
     project.write("pixi.lock", format!("\u{feff}{}", lock.replace('\n', "\r\n\r\n")));
     project.shell("rm app.lock; $MLIMG lock app.toml").ok();
     assert_eq!(project.read("app.lock"), first);
+}
+
+#[test]
+fn the_machines_channels_and_their_groups_count_as_in_conda() {
+    let mut project = Project::new();
+    Package::new("tool", "1", &["lib"]).save(&project);
+    project.shell("mv channel own").ok();
+    Package::new("lib", "1", &[]).save(&project);
+    project.shell("mkdir pkgs; mv channel pkgs/main").ok();
+    let url = Server::folder(project.path("")).url;
+    let settings = format!(
+        "channels: [defaults]\ndefault_channels: ['{url}/$PART/main']\ncustom_multichannels: {{team: ['{url}/own']}}"
+    );
+    project.write("condarc", settings);
+    project.variables.extend([("CONDARC", project.path("condarc").display().to_string()), ("PART", "pkgs".into())]);
+    project.manifest(&DEBIAN.folder, "[conda]\nfile = 'environment.yml'");
+    project.write("environment.yml", "channels: [team, nodefaults]\ndependencies: [tool]");
+    project.mlimg("lock app.toml").exits(1).says(&["lib"]);
+    project.write("environment.yml", "channels: [team]\ndependencies: [tool]");
+    project.mlimg("lock app.toml").exits(0).says(&["conda lib 1-0", "conda tool 1-0"]);
+    contains(&project.read("app.lock"), &["channel = \"main\""]);
+    project.write("environment.yml", "channels: [team, nodefaults]\ndependencies: [tool]");
+    project.mlimg("lock app.toml --check").exits(1);
+}
+
+#[test]
+fn a_channel_may_keep_its_files_elsewhere_and_a_bases_pins_hold() {
+    let project = Project::with_empty_store();
+    ["1", "2"].iter().for_each(|version| Package::new("lib", version, &[]).file("data", version).save(&project));
+    let listed: serde_json::Value = serde_json::from_str(&project.read("channel/linux-64/repodata.json")).unwrap();
+    let by_stem =
+        listed["packages"].as_object().unwrap().iter().map(|(file, it)| (file.replace(".tar.bz2", ""), it.clone()));
+    let moved =
+        serde_json::json!({"info": {"base_url": "../files/"}, "v3": {"tar.bz2": serde_json::Map::from_iter(by_stem)}});
+    project.shell("mv channel/linux-64 channel/files").ok();
+    project.write("channel/linux-64/repodata.json", moved.to_string());
+    let _channel = serve(&project);
+    let base =
+        Layout::debian(&project).layer(Files::new().file("opt/conda/conda-meta/pinned", "# Why.\nlib 1.*\n")).save();
+    project.manifest(&base, "[conda]\npackages = ['lib']");
+    project.mlimg("build app.toml").ok();
+    assert_eq!(project.inside("cat /opt/conda/data"), "1");
+}
+
+#[test]
+fn a_token_in_a_channels_path_is_in_no_lock_or_message() {
+    let project = Project::new();
+    project.manifest(
+        &DEBIAN.folder,
+        "[conda]\npackages = ['lib']\nchannels = ['http://localhost:1/conda/t/tk-123madeUp/own']",
+    );
+    let refused = project.mlimg("lock app.toml").exits(2).says(&["has a token"]);
+    let server = Server::start(|_| Response::new(403, ""));
+    project.write("settings.toml", format!("[channels]\nown = '{}/conda/t/tk-123madeUp/own'", server.url));
+    project.manifest(&DEBIAN.folder, "[conda]\npackages = ['lib']\nchannels = ['own']");
+    let said = refused.stderr + &project.mlimg("lock app.toml --verbose").exits(1).says(&["403"]).stderr;
+    assert!(!said.contains("madeUp"), "{said}");
+}
+
+#[test]
+fn aliases_and_deep_brackets_are_refused() {
+    let project = Project::new();
+    let brackets = format!("dependencies: ['a {}1{}']", "(".repeat(50_000), ")".repeat(50_000));
+    let aliases = "version: 6\nx: &x a\npackages:\n- *x\n".to_owned();
+    for (file, content, cause) in [("environment.yml", brackets, "brackets"), ("pixi.lock", aliases, "aliases")] {
+        project.write(file, content);
+        project.manifest(&DEBIAN.folder, &format!("[conda]\nfile = '{file}'"));
+        project.mlimg("lock app.toml").exits(2).says(&[cause]);
+    }
 }

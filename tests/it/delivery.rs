@@ -52,7 +52,7 @@ command = ['sh', '-c', 'rm /h/a; echo two >/h/a']"#
         &project.read("tree/etc/environment"),
         &["MODE=very \"fast\"\n", "DEVICES=void\n", "CAPABILITIES=compute,utility\n"],
     );
-    assert!(project.read("tree/etc/fstab").starts_with("/my\\040data /my\\040data none "));
+    assert!(project.read("tree/etc/fstab").starts_with("${ENROOT_ROOTFS}/my\\040data /my\\040data none "));
 
     // As root it asks for every capability, which a container may not have.
     let run = "APPTAINER_TMPDIR=$PWD unshare --map-root-user apptainer -s run --unsquash --containall one.sqsh";

@@ -4,24 +4,19 @@ use serde_json::json;
 
 use crate::need;
 use crate::support::images::{DEBIAN, Layout, busybox};
-use crate::support::servers::{Response, Server};
+use crate::support::servers::{Response, Server, give_names, web};
 use crate::support::wheels::Wheel;
 use crate::support::{Project, contains, git};
-
-fn on_busybox(project: &Project, body: &str) {
-    project.write("Dockerfile", format!("FROM oci:base\n{body}"));
-}
 
 #[test]
 fn one_command_locks_and_an_edit_records_only_what_it_affects() {
     need!("busybox");
-    let project = Project::with_empty_store();
-    busybox(&project).save();
-    let web = Server::start(|request| Response::new(200, request.path.clone()));
-    let body = format!("ARG V=1\nRUN wget -qO /a {0}/a\nCOPY code /code\nRUN wget -qO /b {0}/b$V\n", web.url);
+    let project = Project::on_busybox();
+    let web = web(&project, |request| Response::new(200, request.path.clone()));
+    let body = "ARG V=1\nRUN wget -qO /a web.test/a\nCOPY code /code\nRUN wget -qO /b web.test/b$V\n";
     let asked = || Vec::from_iter(web.requests().into_iter().map(|request| request.path));
     project.write("code", "one");
-    on_busybox(&project, &body);
+    project.dockerfile(body);
     project.mlimg("build Dockerfile --locked").exits(2).says(&["Dockerfile.lock does not exist"]);
     let first = project.mlimg("build Dockerfile").ok();
     assert_eq!(asked(), ["/a", "/b1"]);
@@ -41,7 +36,8 @@ fn one_command_locks_and_an_edit_records_only_what_it_affects() {
     assert_eq!(asked(), ["/b2"]);
     assert_eq!(project.mlimg("run Dockerfile -- cat /b /code").ok(), "/b2two");
     project.mlimg("build Dockerfile --locked").exits(2).says(&["stale"]);
-    project.mlimg("build Dockerfile.lock --build-arg V=3").exits(2).says(&["are for a Dockerfile"]);
+    project.mlimg("build Dockerfile.lock --build-arg V=3").exits(2).says(&["stale"]);
+    project.mlimg("build Dockerfile.lock --target other").exits(2).says(&["are for a Dockerfile"]);
     project.mlimg("lock Dockerfile --build-arg V=2 --upgrade 1-run").ok();
     assert_eq!(asked(), ["/a"]);
 }
@@ -49,12 +45,11 @@ fn one_command_locks_and_an_edit_records_only_what_it_affects() {
 #[test]
 fn a_failure_names_its_line_and_costs_no_earlier_recording() {
     need!("busybox");
-    let project = Project::with_empty_store();
-    busybox(&project).save();
-    let web = Server::start(|_| Response::new(200, "a"));
-    on_busybox(&project, &format!("RUN wget -qO /a {}/a\n\nRUN echo oops; exit 7", web.url));
+    let project = Project::on_busybox();
+    let web = web(&project, |_| Response::new(200, "a"));
+    project.dockerfile("RUN wget -qO /a web.test/a\n\nRUN echo oops; exit 7");
     project.mlimg("build Dockerfile").exits(1).says(&["Dockerfile: line 4", "exit code 7", "oops"]);
-    on_busybox(&project, &format!("RUN wget -qO /a {}/a\nCOPY --chown=nobody Dockerfile /", web.url));
+    project.dockerfile("RUN wget -qO /a web.test/a\nCOPY --chown=nobody Dockerfile /");
     project.mlimg("build Dockerfile").exits(1).says(&["line 3", "no account or group `nobody`"]);
     assert_eq!(web.requests().len(), 1);
     assert!(!project.path("Dockerfile.lock").exists());
@@ -70,7 +65,7 @@ fn the_bases_triggers_shell_user_and_folder_count() {
     (config["User"], config["WorkingDir"]) = (json!("app"), json!("/tmp"));
     base.save();
     project.write("given", "0 ");
-    on_busybox(&project, "WORKDIR sub\nRUN echo $(cat ../given) $T $S $(id -u) $PWD >seen\nCMD cat seen");
+    project.dockerfile("WORKDIR sub\nRUN echo $(cat ../given) $T $S $(id -u) $PWD >seen\nCMD cat seen");
     project.mlimg("build Dockerfile -o oci:out").ok();
     assert_eq!(project.mlimg("run -- cat seen").ok(), "0 1 2 1000 /tmp/sub");
     let config = &Layout::read(&project.path("out")).config["config"];
@@ -119,7 +114,7 @@ fn init_gives_manifests_that_do_the_same() {
         r#"FROM scratch AS docs
 ADD {}/tool.git#{first}:docs /docs
 FROM replaced
-ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_INDEX=1 PIP_FIND_LINKS={}/
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=https://web.test/
 RUN pip install a==1
 RUN pip install -U a && useradd -m -u 1234 me
 WORKDIR /app
@@ -127,13 +122,21 @@ COPY --from=docs /docs .
 COPY --chown=me app .
 USER me
 CMD ["python3", "main.py"]"#,
-        repositories.url, web.url
+        repositories.url
     );
+    give_names(&project, &[("web", &web)]);
     project.write("Dockerfile", dockerfile);
     project.mlimg(&format!("init --from Dockerfile --base oci:{}", DEBIAN.folder.display())).ok();
     contains(&project.read("app.toml"), &["# From line 5.", "manifest = \"app.docs.toml\""]);
-    project.mlimg("build app.toml --verify --check").ok();
+    project.mlimg("build app.toml --verify --check -o oci:by-manifest").ok();
     assert_eq!(project.mlimg("run -- python3 main.py").ok(), "2 1234 one");
+
+    project.mlimg(&format!("build Dockerfile --base oci:{} -o oci:direct", DEBIAN.folder.display())).ok();
+    let [by_manifest, direct] = ["by-manifest", "direct"].map(|name| Layout::read(&project.path(name)));
+    // The last layer has the lock, which says how each was made.
+    assert_eq!(by_manifest.layers().split_last().unwrap().1, direct.layers().split_last().unwrap().1);
+    assert!(direct.entries(0).keys().all(|path| "usr/share/mlimg/lock.toml".starts_with(path)));
+    assert_eq!(by_manifest.config["config"], direct.config["config"]);
 }
 
 #[test]
@@ -141,8 +144,8 @@ fn an_ordinary_user_gets_the_same_digest() {
     need!("root", "busybox", "newuidmap");
     let project = Project::new();
     busybox(&project).save();
-    let web = Server::start(|_| Response::new(200, "a"));
-    on_busybox(&project, &format!("USER app\nWORKDIR /w\nRUN wget -qO a {}/a; echo hello >/dev/stderr", web.url));
+    let _web = web(&project, |_| Response::new(200, "a"));
+    project.dockerfile("USER app\nWORKDIR /w\nRUN wget -qO a web.test/a; echo hello >/dev/stderr");
     let digest = project.mlimg("build Dockerfile").ok();
     project.shell("mkdir own; cp -r base Dockerfile own; chmod -R a+rX own").ok();
     assert_eq!(project.as_ordinary_user(true, "umask 077; $MLIMG build Dockerfile").ok(), digest);
@@ -183,4 +186,48 @@ EOF"#;
     project.shell("tar -cf dir.tar dir").ok();
     project.mlimg("build Dockerfile").ok();
     assert_eq!(project.inside("cat /script; ls /less/inner; stat -c %u /unpacked/dir/inner/b"), "c:\\dir\nb\n1000");
+}
+
+#[test]
+fn variables_stages_platforms_and_documents_are_as_in_buildkit() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    let machine = std::env::consts::ARCH;
+    let text = format!(
+        r#"FROM --platform=linux/{machine} oci:base AS stage-1
+ARG OF_BASE=argument
+RUN echo $OF_BASE >/own
+FROM stage-1
+RUN echo $OF_BASE >/inherited
+FROM oci:base AS last
+ARG TARGETSTAGE
+ENV V=1
+ARG V=2
+COPY --from=stage-1 /own /
+COPY --from=1 /inherited /
+COPY <<EOF /text
+a\nb
+EOF
+RUN cat << _EOF_ >/seen
+$V $TARGETSTAGE
+_EOF_"#
+    );
+    project.write("Dockerfile", text);
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /own /inherited /text /seen"), "argument\n/of/base\nanb\n2 last");
+
+    project.write("Dockerfile", "FROM localhost:1/b:latest\nCOPY <<'END' /f\na\rb\nEND\n");
+    project.mlimg("build Dockerfile --build-context localhost:1/b=docker-image://oci:base").ok();
+    assert_eq!(project.inside("cat /f"), "a\rb");
+}
+
+#[test]
+fn a_git_address_may_name_its_tag_and_folder_in_a_query() {
+    need!("busybox", "git");
+    let project = Project::on_busybox();
+    git::commit(&project, "tool.git", "mkdir docs; echo one >docs/version");
+    git::commit(&project, "tool.git", "git tag v1; echo two >docs/version");
+    project.dockerfile(&format!("ADD {}/tool.git?tag=v1&subdir=docs /tool", git::serve(&project, None).url));
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /tool/version"), "one");
 }

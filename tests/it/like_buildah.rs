@@ -143,9 +143,34 @@ ARG GLOBAL
 ARG GIVEN=no
 ARG OWN=$GLOBAL-own
 ARG TARGETARCH
-ENV LOSES=env
 ARG LOSES
+ENV LOSES=env
 RUN echo $GLOBAL $GIVEN $OWN $LOSES $TARGETARCH "[$HIDDEN]" >/late"#
+
+    arguments_of_any_name: "--build-arg MODEL_KEY=v2 --build-arg HF_TOKEN=hf_madeUp0123456789madeUp --build-arg INDEX=https://me:pw@h.test/a" r#"FROM BASE_IMAGE
+ARG MODEL_KEY=v1 PASSWORD=sesame-1234 HF_TOKEN INDEX SECRET_AUTH=""
+RUN echo "$MODEL_KEY $PASSWORD $HF_TOKEN $INDEX [$SECRET_AUTH]" | sha256sum >/hash; echo $PASSWORD >/plain
+COPY a.txt /models/$MODEL_KEY
+ENV API_KEY=$PASSWORD
+LABEL key=$MODEL_KEY"#
+
+    times_across_steps: "" r#"FROM BASE_IMAGE AS tools
+RUN echo 1 >/first; sleep 1
+RUN echo 2 >/second
+FROM BASE_IMAGE
+RUN echo one >/in; cp /in /out; echo old >/stale; touch -d '2001-02-03 04:05:06' /dated; sleep 1
+RUN echo two >/in; sleep 1
+RUN touch /stale
+COPY --from=tools /first /second /copied/
+RUN for pair in 'in out' 'out in' 'stale in' 'out bin/busybox' 'dated out' 'copied/second copied/first'; do \
+    set -- $pair; if [ /$1 -nt /$2 ]; then echo $1 is newer than $2; fi; done >/order; stat -c %Y /dated >>/order"#
+
+    special_files: "" r#"FROM BASE_IMAGE AS maker
+RUN mkdir -p /t/sticky; cd /t; mkfifo -m 640 pipe; echo a >file; ln file hard; ln -s absent dangling; chmod 1777 sticky; \
+    echo b >setuid; chmod 6755 setuid; truncate -s 5000 holes; touch empty
+FROM maker
+COPY --from=maker /t /copied
+RUN rm /t/file; mkfifo /t/file; stat -c '%n %F %h' /t/* /copied/pipe /copied/file >/kinds"#
 
     shells_and_documents: "" r#"FROM BASE_IMAGE
 RUN false; false | true
@@ -185,7 +210,9 @@ COPY dir /whole
 COPY a.txt b.txt /two/
 COPY *.txt other /glob/
 COPY b.txt /renamed
-COPY --chown=app:extra --chmod=640 dir/inner /owned/new/
+COPY --chown=app:extra dir/inner /owned/new/
+COPY --chmod=640 dir/inner /owned/
+RUN mkdir /unpacked
 COPY --chown=12 a.txt /numbered
 COPY --exclude=**/*.log dir /less
 COPY --parents dir/inner/d.txt /parents/
@@ -239,18 +266,18 @@ fn downloads() {
     let Some(pair) = Pair::new() else { return };
     let web = Server::folder(pair.0.path("context"));
     let lines = "FROM BASE_IMAGE\nADD URL/a.txt /a\nADD URL/data.tar.gz /folder/\nRUN wget -q -O /b URL/b.txt";
-    assert!(pair.compare(&lines.replace("URL", &web.url), ""));
+    assert!(pair.compare(&lines.replace("URL", &web.url), "--network host"));
 }
 
 /// What is in angle brackets is replaced by one of its choices.
 const LINES: &[&str] = &[
     "ENV ‹A|B|C›=‹1|two|$A|${B:-none}|x${C:+$C}y|\"a b\"|$OF_BASE›",
     "ENV A=$B B=$A",
-    "ARG ‹P|Q›=‹3|$A|${Q}z›",
+    "ARG ‹P|Q|API_TOKEN›=‹3|$A|${Q}z›",
     "LABEL ‹k|l›=\"‹v|$A|$P›\"",
     "WORKDIR ‹/w|/w/x|y|/tmp/z|$OF_BASE›",
     "USER ‹root|app|app:extra|root|33:44›",
-    "RUN echo \"$A,$B,$C,$P,$Q,$(pwd),$(id -u):$(id -g)\" >/tmp/seen-‹1|2|3|4|5|6›-$(id -u)",
+    "RUN echo \"$A,$B,$C,$P,$Q,$API_TOKEN,$(pwd),$(id -u):$(id -g)\" >/tmp/seen-‹1|2|3|4|5|6›-$(id -u)",
     "RUN ls -A . /w >/tmp/listed-$(id -u) 2>&1; true",
     "RUN ‹rm -rf|chmod -R g+w|chown -R app|mkdir -p› ‹/w/x|/d|inner|/w/a.txt› || true",
     "RUN ‹ln -s /tmp|ln /etc/passwd|mv /d|touch› ‹/w/made|/e› || true",
@@ -272,7 +299,7 @@ fn random_sequences() {
         let mut text = String::from("FROM BASE_IMAGE AS first\n");
         for position in 0..14 {
             let mut line = if position == 4 {
-                "FROM ‹first|BASE_IMAGE›\nARG P Q"
+                "FROM ‹first|BASE_IMAGE›\nARG P Q API_TOKEN"
             } else {
                 LINES[bytes.next().unwrap() % LINES.len()]
             }
@@ -286,6 +313,10 @@ fn random_sequences() {
             // buildah does not apply --chown to an archive's members.
             if line.starts_with("ADD --chown") {
                 line = line.replace("data.tar.gz", "dir");
+            }
+            // Nor --chmod to the folders that it creates.
+            if line.contains("--chmod") {
+                line = format!("{} /tmp/", line.rsplit_once(' ').unwrap().0);
             }
             // buildah hands a later stage the default of an ARG with its variables unexpanded.
             let is_for_later = line.contains("--from") || line.starts_with("ARG") && line.contains('$');

@@ -43,7 +43,7 @@ fn a_lock_from_the_future_or_a_merge_is_refused_and_kept() {
     let project = Project::new();
     project.write("app.toml", "[base]\nbootstrap = true");
     for (lock, complaint) in
-        [("version = 2\nformat = 1\nnew-key = 1", "use a newer mlimg"), ("<<<<<<< HEAD\nversion = 1", "app.lock:1")]
+        [("version = 3\nformat = 1\nnew-key = 1", "use a newer mlimg"), ("<<<<<<< HEAD\nversion = 1", "app.lock:1")]
     {
         project.write("app.lock", lock);
         project.mlimg("build app.lock").exits(2).says(&[complaint]);

@@ -2,31 +2,8 @@
 
 use crate::need;
 use crate::support::images::{DEBIAN, Files, Layout};
-use crate::support::servers::{Response, Server};
-use crate::support::wheels::{Wheel, source_tree, versions};
+use crate::support::wheels::{Wheel, first, index, source_tree, uv_lock, versions};
 use crate::support::{Project, git, sha256};
-
-/// Serves `FOLDER/NAME/` as an index. That of `public` is this machine's default.
-fn index(project: &mut Project, folder: &str, wheels: &[Wheel]) -> Server {
-    for wheel in wheels {
-        wheel.save_in(project, &format!("{folder}/{}", wheel.file_name().split('-').next().unwrap()));
-    }
-    let root = project.path(folder);
-    let server = Server::start(move |request| {
-        Response::file(&root.join(&request.path[1..]), request).with("Content-Type", "text/html")
-    });
-    project.variables.extend((folder == "public").then(|| ("UV_DEFAULT_INDEX", server.url.clone())));
-    server
-}
-
-fn first(names: &str) -> Vec<Wheel> {
-    names.split(' ').map(|name| Wheel::new(name, "1")).collect()
-}
-
-fn uv_lock(project: &Project, options: &str) {
-    project.share_uv(".");
-    project.shell(&format!("./uv lock --no-cache --python /usr/bin/python3 --project code {options}")).ok();
-}
 
 fn saved_on_windows(project: &Project, file: &str) {
     project.write(file, format!("\u{feff}{}", project.read(file).replace('\n', "\r\n\r\n")));
@@ -155,7 +132,9 @@ fn a_poetry_lock_and_a_pylock_are_followed_by_hash() {
     let lock = format!("[[package]]\nname = 'A'\nversion = '1.1'\n{files}\n[metadata]\nlock-version = '2.0'");
     project.write("code/poetry.lock", &lock);
     saved_on_windows(&project, "code/poetry.lock");
-    project.mlimg("build app.toml").exits(0).says(&["does not decide the versions of b"]);
+    project.mlimg("build app.toml").exits(1).says(&["requires b, which", "poetry lock"]);
+    project.write("code/poetry.lock", format!("[[package]]\nname = 'b'\nversion = '1'\n{lock}"));
+    project.mlimg("build app.toml").ok();
     assert_eq!(versions(&project, "a b c"), "1.1 1 -");
     project.write("code/poetry.lock", lock.replace(&hash, &sha256(b"no file has this")));
     project.mlimg("lock app.toml").exits(1).says(&[&file, &hash]);

@@ -14,7 +14,9 @@ static MODELOPT: LazyLock<String> = LazyLock::new(|| {
     project.write("lockfiles/modelopt.lock", lock);
     project.write("images/modelopt.toml", include_str!("../../images/modelopt.toml"));
     // The archive drops old versions, and its snapshots may be out of reach. The Python pins stay.
-    if project.mlimg("build modelopt.lock").code != 0 {
+    let first = project.mlimg("build modelopt.lock");
+    if first.code != 0 {
+        first.exits(1).says(&["archive does not have it"]);
         let lock: toml::Value = toml::from_str(lock).unwrap();
         let debs = lock["apt"]["package"]
             .as_array()

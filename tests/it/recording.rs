@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::need;
-use crate::support::images::{DEBIAN, busybox};
-use crate::support::servers::{Registry, Response, Server};
+use crate::support::images::DEBIAN;
+use crate::support::servers::{Registry, Response, Server, web};
 use crate::support::wheels::{Wheel, noise};
 use crate::support::{Project, debs, git, sha256};
 
@@ -14,24 +14,19 @@ fn recorded(project: &Project, run: &str, rest: &str) {
     project.write("app.toml", format!("base.image = 'oci:base'\n{step}"));
 }
 
-fn small() -> Project {
-    let project = Project::with_empty_store();
-    busybox(&project).save();
-    project
-}
-
 /// Its answer is the number in the counter.
-fn changing() -> (Server, Arc<AtomicUsize>) {
+fn changing(project: &Project) -> (Server, Arc<AtomicUsize>) {
     let counter = Arc::new(AtomicUsize::new(1));
     let shared = counter.clone();
-    (Server::start(move |_| Response::new(200, shared.load(Ordering::Relaxed).to_string())), counter)
+    (web(project, move |_| Response::new(200, shared.load(Ordering::Relaxed).to_string())), counter)
 }
 
 #[test]
 fn responses_come_from_their_server_a_bundle_or_the_cache_and_never_changed() {
     need!("busybox", "docker-registry");
-    let (mut project, (web, counter)) = (small(), changing());
-    recorded(&project, &format!("wget -qO /data {}/data", web.url), "");
+    let mut project = Project::on_busybox();
+    let (_web, counter) = changing(&project);
+    recorded(&project, "wget -qO /data web.test/data", "");
     let registry = Registry::start(&project, None);
     let cache = format!("--cache {}/cache", registry.host);
     let digest = project.mlimg(&format!("build app.toml {cache}")).ok();
@@ -56,9 +51,10 @@ fn responses_come_from_their_server_a_bundle_or_the_cache_and_never_changed() {
 #[test]
 fn the_layer_of_a_step_that_does_not_repeat_travels_with_its_responses() {
     need!("busybox", "docker-registry");
-    let (mut project, (web, _)) = (small(), changing());
+    let mut project = Project::on_busybox();
+    let _web = changing(&project);
     let next = "[[step]]\nname = 'next'\ncommand = ['cp', '/random', '/copied']";
-    recorded(&project, &format!("wget -qO /a {}/a; cat /proc/sys/kernel/random/uuid >/random", web.url), next);
+    recorded(&project, "wget -qO /a web.test/a; cat /proc/sys/kernel/random/uuid >/random", next);
     let registry = Registry::start(&project, None);
     let cache = format!("--cache {}/cache", registry.host);
     let digest = project.mlimg(&format!("build app.toml {cache}")).ok();
@@ -69,7 +65,8 @@ fn the_layer_of_a_step_that_does_not_repeat_travels_with_its_responses() {
         assert_eq!(project.mlimg(&format!("build {source}")).ok(), digest);
     }
     project.empty_the_store();
-    assert_ne!(project.mlimg("build app.lock").says(&["get does not repeat", "another digest"]).ok(), digest);
+    project.mlimg("build app.lock").exits(1).says(&["get does not repeat", "--allow-other-digest"]);
+    assert_ne!(project.mlimg("build app.lock --allow-other-digest").ok(), digest);
     project.mlimg("bundle app.lock -o app.bundle").exits(1).says(&["get does not repeat", "lock --upgrade"]);
     assert_eq!(project.mlimg("build --bundle app.bundle").ok(), digest);
     assert_eq!(project.mlimg("build app.lock").ok(), digest);
@@ -78,8 +75,9 @@ fn the_layer_of_a_step_that_does_not_repeat_travels_with_its_responses() {
 #[test]
 fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
     need!("busybox");
-    let (project, (web, _)) = (small(), changing());
-    recorded(&project, &format!("wget -qO /a {}/first || true", web.url), "");
+    let project = Project::on_busybox();
+    let (web, _) = changing(&project);
+    recorded(&project, "wget -qO /a web.test/first || true", "");
     project.mlimg("lock app.toml").ok();
     project.write(
         "other.lock",
@@ -89,9 +87,9 @@ fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
     project.mlimg("build other.lock --locked").exits(1).says(&["/second, which was not recorded"]);
     assert!(web.requests().is_empty());
 
-    recorded(&project, &format!("wget -qO /a {}/$(cat /proc/sys/kernel/random/uuid)", web.url), "");
+    recorded(&project, "wget -qO /a web.test/$(cat /proc/sys/kernel/random/uuid)", "");
     project.mlimg("lock app.toml").exits(1).says(&["does not replay", "was not recorded"]);
-    recorded(&project, &format!("wget -qO /a {}/a; cat /proc/sys/kernel/random/uuid >/random", web.url), "");
+    recorded(&project, "wget -qO /a web.test/a; cat /proc/sys/kernel/random/uuid >/random", "");
     project.mlimg("lock app.toml").exits(0).says(&["differ", "delete: /random"]);
     recorded(&project, "cp $SSL_CERT_FILE /kept.pem", "");
     project.mlimg("lock app.toml").exits(1).says(&["/kept.pem holds the proxy's certificate"]);
@@ -100,38 +98,37 @@ fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
 #[test]
 fn secrets_cookies_and_signatures_are_stored_nowhere() {
     need!("busybox");
-    let mut project = small();
-    let web = Server::start(|request| match (request.path.as_str(), request.header("authorization")) {
+    let mut project = Project::on_busybox();
+    let _web = web(&project, |request| match (request.path.as_str(), request.header("authorization")) {
         ("/file", "Bearer madeUpToken1") => Response::new(302, "").with("Location", "/signed?sig=madeUp2"),
         ("/signed?sig=madeUp2", _) => Response::new(200, "weights").with("Set-Cookie", "madeUp3"),
-        ("/echo?token=madeUpToken1", _) => Response::new(200, "madeUpToken1"),
+        ("/ask?token=madeUpToken1", _) => Response::new(200, "yes"),
         _ => Response::new(401, ""),
     });
-    let get = format!(
-        r#"echo $TOKEN; wget -qO /a --header "Authorization: Bearer $TOKEN" {0}/file; wget -qO- {0}/echo?token=$TOKEN"#,
-        web.url
-    );
-    recorded(&project, &get, "secrets = ['TOKEN']");
+    let get = r#"echo $TOKEN; wget -qO /a --header "Authorization: Bearer $TOKEN" web.test/file; wget -qO- web.test/ask?token=$TOKEN"#;
+    recorded(&project, get, "secrets = ['TOKEN']");
     project.mlimg("lock app.toml").exits(2).says(&["needs the secret TOKEN"]);
     project.variables.push(("TOKEN", "madeUpToken1".into()));
     project.shell("$MLIMG build app.toml --verbose 2>said").ok();
 
     let mounted = format!("RUN --mount=type=secret,id=it TOKEN=$(cat /run/secrets/it); {get}");
-    project.write("Dockerfile", format!("FROM oci:base\n{mounted}\nARG TOKEN\nRUN {get}"));
-    let digest = project.shell("$MLIMG build Dockerfile --secret id=it,env=TOKEN --build-arg TOKEN 2>>said").ok();
+    project.dockerfile(&mounted);
+    let digest = project.shell("$MLIMG build Dockerfile --secret id=it,env=TOKEN 2>>said").ok();
     assert_eq!(project.shell("grep -rl madeUp . || :").ok(), "");
     project.variables.clear();
     assert_eq!(project.mlimg("build Dockerfile --locked --check").ok(), digest);
     assert_eq!(project.inside("cat /a; ls /run"), "weights");
 
+    project.variables.push(("TOKEN", "madeUpToken1".into()));
     recorded(&project, "echo $TOKEN >/leak", "secrets = ['TOKEN']");
     project.mlimg("lock app.toml").exits(1).says(&["/leak holds the secret TOKEN"]);
 }
 
 #[test]
 fn a_recorded_get_also_answers_a_head() {
-    let (project, (web, _)) = (Project::new(), changing());
-    let ask = format!("r.urlopen(r.Request('{}/a', method='GET')).headers['Content-Length']", web.url);
+    let project = Project::new();
+    let _web = changing(&project);
+    let ask = "r.urlopen(r.Request('http://web.test/a', method='GET')).headers['Content-Length']";
     let run = format!(r#"python3 -c "import urllib.request as r; print({ask})" >/length"#);
     project.manifest(&DEBIAN.folder, &format!("[[step]]\nname = 'get'\nnetwork = 'record'\nrun = '''{run}'''"));
     project.mlimg("lock app.toml").ok();

@@ -55,24 +55,21 @@ fn the_committed_lock_matches_its_manifest_and_names_no_host() {
 }
 
 #[test]
-fn a_new_lock_takes_format_2_and_an_old_one_keeps_format_1_until_it_is_upgraded() {
+fn an_old_lock_keeps_its_format_until_it_changes() {
     let project = Project::new();
     ["a", "b"].iter().for_each(|name| Wheel::new(name, "1").file("setup.py", name).save(&project));
     project.pip(&DEBIAN.folder, "packages = ['a']");
     let (newest, format) =
         (project.mlimg("build app.toml --verify").ok(), || project.inside("grep ^format /usr/share/mlimg/lock.toml"));
-    assert_eq!(format(), "format = 2");
-    let downgrade = "sed -i -E 's/^(version|format) = 2$/\\1 = 1/' app.lock";
+    assert_eq!(format(), "format = 3");
+    let downgrade = "sed -i -E 's/^(version|format) = 3$/\\1 = 1/' app.lock";
     project.shell(downgrade).ok();
-    project.pip(&DEBIAN.folder, "packages = ['a']\n[verify]\nimports = ['a']");
-    project.mlimg("build app.toml --verify").ok();
+    project.shell("$MLIMG lock app.toml; $MLIMG build app.toml --verify").ok();
     assert_eq!(format(), "format = 1");
-    project.pip(&DEBIAN.folder, "packages = ['a']");
-    project.mlimg("lock app.toml --upgrade").exits(0).says(&["~ format number 1 -> 2"]);
+    project.mlimg("lock app.toml --upgrade format").exits(0).says(&["~ format number 1 -> 3"]);
     assert_eq!(project.mlimg("build app.lock").ok(), newest);
 
-    // Version 1 has no key for stray files.
     project.shell(downgrade).ok();
     project.pip(&DEBIAN.folder, "packages = ['a', 'b']");
-    project.mlimg("lock app.toml").exits(0).says(&["~ format number 1 -> 2"]);
+    project.mlimg("lock app.toml").exits(0).says(&["~ format number 1 -> 3"]);
 }

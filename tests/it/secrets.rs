@@ -20,31 +20,16 @@ fn import_keeps_out_what_dockerignore_does() {
 fn a_secret_build_argument_reaches_no_manifest() {
     let project = Project::new();
     let dockerfile = r#"FROM a
-ARG HF_TOKEN INDEX X TOKENIZERS_PARALLELISM
-ARG COPIED=a$HF_TOKEN GPG_KEY=A035C8
-ENV GPG_KEY=$GPG_KEY
-ENV AUTH="Bearer $HF_TOKEN"
-LABEL a=$X b=$COPIED
-RUN echo "$HF_TOKEN" >/a && curl -o /b "http://h.test/b?token=$HF_TOKEN"
-RUN pip install -i $INDEX a && git clone https://me:$HF_TOKEN@h.test/r.git
+ARG HF_TOKEN INDEX GPG_KEY=A035C8
+RUN echo "$HF_TOKEN $GPG_KEY" >/a && pip install -i $INDEX a
 "#;
     project.write("Dockerfile", dockerfile);
-    let arguments = [
-        "HF_TOKEN=madeUp1",
-        "INDEX=https://me:madeUp2@h.test/simple",
-        "X=ghp_madeUp3456789012",
-        "TOKENIZERS_PARALLELISM=off",
-    ];
-    let init = || project.mlimg(&format!("init --from Dockerfile --build-arg {}", arguments.join(" --build-arg ")));
-    let refused = init().exits(2).says(&["line 5: ENV AUTH would put a secret into the image"]);
-    project.write("Dockerfile", dockerfile.replace("ENV AUTH", "# ").replace("LABEL", "# "));
-    let said = refused.stderr + &init().exits(0).stderr;
-    let manifest = project.read("app.toml");
-    assert!(!(said + &manifest).contains("madeUp"), "{manifest}");
-    crate::support::contains(
-        &manifest,
-        &["https://me:mlimg-secret-INDEX-stand-in@h.test/simple", "A035C8", "PARALLELISM = \"off\""],
-    );
+    for argument in ["HF_TOKEN=hf_madeUp0123456789madeUp", "INDEX=https://me:madeUp2@h.test/simple"] {
+        let refused = project.mlimg(&format!("init --from Dockerfile --build-arg {argument}")).exits(2);
+        assert!(!refused.stderr.contains("madeUp") && !project.path("app.toml").exists(), "{}", refused.stderr);
+    }
+    project.mlimg("init --from Dockerfile").ok();
+    assert!(project.read("app.toml").contains("A035C8"));
 }
 
 #[test]

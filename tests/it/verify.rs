@@ -116,7 +116,7 @@ fn an_image_of_a_newer_mlimg_runs_and_its_unknown_checks_are_not_run() {
     project.manifest(&DEBIAN.folder, "[verify]\ncommands = ['echo known']");
     project.mlimg("build app.toml -o oci:out").ok();
     let lock =
-        project.inside("cat /usr/share/mlimg/lock.toml").replace("format = 2", "format = 9") + "\nmodels = ['a']";
+        project.inside("cat /usr/share/mlimg/lock.toml").replace("format = 3", "format = 9") + "\nmodels = ['a']";
     Layout::read(&project.path("out")).layer(Files::new().file("usr/share/mlimg/lock.toml", lock)).save();
     project.mlimg("verify oci:out").exits(0).says(&["passed   $ echo known", "not run  lock: verify.models"]);
     assert_eq!(project.mlimg("run oci:out -- echo ran").ok(), "ran");

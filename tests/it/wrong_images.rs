@@ -17,7 +17,7 @@ fn variables_patterns_and_a_steps_files_are_as_written() {
         exclude = ["build/"]
         [[step]]
         name = "a"
-        run = "cd; mkdir -p .cache/torch .cache/pip; touch .cache/torch/model .cache/pip/wheel; echo PROJECT" "#;
+        run = "cd; mkdir -p .cache/torch .cache/pip/http/a; touch .cache/torch/model .cache/pip/http/a/page; echo PROJECT" "#;
     // A step that has run before says nothing.
     project.manifest(&DEBIAN.folder, &rest.replace("PROJECT", &project.path("").display().to_string()));
     project.mlimg("build app.toml").exits(0).says(&["Left out of the layer", "/root/.cache/pip"]);

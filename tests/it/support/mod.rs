@@ -122,6 +122,18 @@ impl Project {
         project
     }
 
+    /// With an empty store, and the small base in `base/`.
+    pub fn on_busybox() -> Self {
+        let project = Self::with_empty_store();
+        images::busybox(&project).save();
+        project
+    }
+
+    /// Writes a Dockerfile on the base in `base/`.
+    pub fn dockerfile(&self, body: &str) {
+        self.write("Dockerfile", format!("FROM oci:base\n{body}"));
+    }
+
     pub fn empty_the_store(&mut self) {
         self.store = self.path("store");
         fs::remove_dir_all(&self.store).ok();

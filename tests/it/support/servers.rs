@@ -265,3 +265,19 @@ pub fn like_gitlab(registry: &Registry) -> Server {
         }
     })
 }
+
+/// Has `NAME.test` lead to each server, by HTTP and HTTPS.
+pub fn give_names(project: &Project, servers: &[(&str, &Server)]) {
+    let mut settings = String::from("[mirrors]\n");
+    for (name, server) in servers {
+        settings += &format!("'http://{name}.test' = '{0}'\n'https://{name}.test' = '{0}'\n", server.url);
+    }
+    project.write("settings.toml", settings);
+}
+
+/// Starts a server that steps reach as `web.test`.
+pub fn web(project: &Project, answer: impl Fn(&Request) -> Response + Send + Sync + 'static) -> Server {
+    let server = Server::start(answer);
+    give_names(project, &[("web", &server)]);
+    server
+}

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use super::Project;
 use super::images::Files;
+use super::servers::{Response, Server};
 
 pub struct Wheel {
     name: String,
@@ -141,4 +142,28 @@ pub fn source_tree(project: &Project, folder: &str, name: &str, version: &str, n
 pub fn versions(project: &Project, modules: &str) -> String {
     let one = "python3 -c \"import $m; print($m.VERSION)\" 2>/dev/null || echo -";
     project.inside(&format!("cd /; echo $(for m in {modules}; do {one}; done)"))
+}
+
+/// Serves `FOLDER/NAME/` as an index. That of `public` is this machine's default.
+pub fn index(project: &mut Project, folder: &str, wheels: &[Wheel]) -> Server {
+    for wheel in wheels {
+        wheel.save_in(project, &format!("{folder}/{}", wheel.file_name().split('-').next().unwrap()));
+    }
+    let root = project.path(folder);
+    let server = Server::start(move |request| {
+        Response::file(&root.join(&request.path[1..]), request).with("Content-Type", "text/html")
+    });
+    project.variables.extend((folder == "public").then(|| ("UV_DEFAULT_INDEX", server.url.clone())));
+    server
+}
+
+/// Version 1 of each.
+pub fn first(names: &str) -> Vec<Wheel> {
+    names.split(' ').map(|name| Wheel::new(name, "1")).collect()
+}
+
+/// Locks the project in `code/`.
+pub fn uv_lock(project: &Project, options: &str) {
+    project.share_uv(".");
+    project.shell(&format!("./uv lock --no-cache --python /usr/bin/python3 --project code {options}")).ok();
 }
