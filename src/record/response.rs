@@ -8,6 +8,7 @@ use url::Url;
 
 use super::secrets::{STAND_IN_START, Secrets};
 use super::wire::Request;
+use crate::format::Format;
 use crate::store::{Blob, Digest};
 use crate::util::{is_default, text};
 
@@ -50,8 +51,11 @@ pub struct Response {
 }
 
 impl Asked {
-    pub fn of(request: &Request, url: &Url, secrets: &Secrets) -> Self {
+    pub fn of(request: &Request, url: &Url, secrets: &Secrets, format: Format) -> Self {
         let body = match str::from_utf8(&request.body) {
+            Ok(text) if format.records_unnoticed && url.path().ends_with("/objects/batch") => {
+                Digest::of(secrets.hide(&in_order(text).unwrap_or(text.to_owned())))
+            }
             Ok(text) => Digest::of(secrets.hide(text)),
             Err(_) => Digest::of(&request.body),
         };
@@ -75,6 +79,14 @@ impl Asked {
     pub fn has_hidden_parts(&self) -> bool {
         [&format!("={HIDDEN}"), &format!("/t/{HIDDEN}"), STAND_IN_START].iter().any(|sign| self.url.contains(sign))
     }
+}
+
+/// git-lfs lists its ways to transfer, and the files that it wants, in another order on each run.
+fn in_order(batch: &str) -> Option<String> {
+    let mut batch: serde_json::Value = serde_json::from_str(batch).ok()?;
+    let lists = batch.as_object_mut()?.values_mut().filter_map(serde_json::Value::as_array_mut);
+    lists.for_each(|list| list.sort_by_cached_key(ToString::to_string));
+    Some(batch.to_string())
 }
 
 impl fmt::Display for Asked {

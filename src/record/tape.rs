@@ -147,7 +147,7 @@ impl<'a> Tape<'a> {
         if let Some(token) = text::token_in_path(url.as_str()) {
             held(&self.recorder.secrets).add_token_of_path(token, mask_of(token));
         }
-        let asked = Asked::of(request, url, &held(&self.recorder.secrets));
+        let asked = Asked::of(request, url, &held(&self.recorder.secrets), self.format);
         let source = self.source(scope, request, url, asked).and_then(|source| self.with_body(source, url));
         let arrival = match source {
             Ok(Source::Server(arrival)) => arrival,

@@ -46,6 +46,11 @@ impl Transfer {
         Ok(())
     }
 
+    /// Whether its mode is only the one that `ADD` gives each download, and so is not meant for folders.
+    pub(super) fn is_plain_download(&self) -> bool {
+        self.source.is_some() && self.from == ["*"] && self.mode.as_ref().is_some_and(|mode| mode.as_str() == "600")
+    }
+
     /// Makes its local paths, which start at `from`, start at `to`.
     pub fn move_paths(&mut self, from: &Path, to: &Path) -> Result<()> {
         for path in self.context.iter_mut().chain(&mut self.ignore) {

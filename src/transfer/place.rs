@@ -150,7 +150,11 @@ impl Destination<'_> {
     /// As in BuildKit, a mode that is a number also counts for the folders that lead to the files.
     fn made_on_the_way(&self, folder: Entry) -> Entry {
         let is_number = self.transfer.mode.as_ref().is_some_and(|mode| mode.as_str().parse::<u32>().is_ok());
-        if is_number && self.format.copies_like_buildkit { self.with_mode(folder) } else { folder }
+        if is_number && !self.transfer.is_plain_download() && self.format.copies_like_buildkit {
+            self.with_mode(folder)
+        } else {
+            folder
+        }
     }
 
     fn owned(&self, entry: Entry) -> Entry {

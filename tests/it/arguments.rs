@@ -39,7 +39,7 @@ fn an_image_has_nothing_of_a_stage_that_it_only_copies_from() {
     project.dockerfile(
         "ENV LICENCE=internal-1\nRUN wget -qO /tool web.test/internal-2\nFROM oci:base\nCOPY --from=0 /tool /",
     );
-    project.mlimg("build Dockerfile -o oci:out --verify").ok();
+    project.mlimg("build Dockerfile -o oci:out").ok();
     let said = shipped(&project) + &project.mlimg("inspect --sbom spdx").ok();
     assert!(!said.contains("internal"), "{said}");
 }

@@ -93,6 +93,6 @@ fn a_full_disk_is_not_blamed_on_the_base() {
     project.dockerfile("RUN true");
     let script =
         "mkdir store; unshare --mount sh -ec 'mount -t tmpfs -o size=500k tmpfs store; $MLIMG build Dockerfile'";
-    let failed = project.shell(script).says(&["prune"]);
+    let failed = project.shell(script).says(&["cannot write to the store: No space left"]);
     assert!(failed.code != 0 && !failed.stderr.contains("damaged"), "{}", failed.stderr);
 }

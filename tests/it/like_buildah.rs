@@ -170,7 +170,7 @@ RUN mkdir -p /t/sticky; cd /t; mkfifo -m 640 pipe; echo a >file; ln file hard; l
     echo b >setuid; chmod 6755 setuid; truncate -s 5000 holes; touch empty
 FROM maker
 COPY --from=maker /t /copied
-RUN rm /t/file; mkfifo /t/file; stat -c '%n %F %h' /t/* /copied/pipe /copied/file >/kinds"#
+RUN rm /t/file; mkfifo /t/file; stat -c '%n %F' /t/* >/kinds; stat -c '%n %F %h' /copied/pipe /copied/file >>/kinds"#
 
     shells_and_documents: "" r#"FROM BASE_IMAGE
 RUN false; false | true

@@ -44,7 +44,7 @@ fn sudo_su_java_dirmngr_and_dnf_need_no_variable() {
         &format!(
             r#"RUN useradd -m app && echo 'app ALL=(ALL) NOPASSWD:ALL' >/etc/sudoers.d/app && su - app -c 'curl -fsS https://web.test/file >su'
 RUN env -i /usr/bin/keytool -printcrl -file https://web.test/file 2>&1 | head -n1 >/java
-RUN export GNUPGHOME=/tmp/g; mkdir -m 700 /tmp/g; gpg --keyserver hkp://web.test --recv-keys {fingerprint} \
+RUN export GNUPGHOME=/tmp/g; mkdir -m 700 /tmp/g; gpg --keyserver hkp://web.test:80 --recv-keys {fingerprint} \
     && gpg --fetch-keys https://web.test/key.asc && gpg -k | grep -c tests >/keys; gpgconf --kill all; rm -r /tmp/g
 RUN env -i /usr/bin/dnf --releasever 1 --setopt cachedir=/tmp/dnf --repofrompath own,https://web.test makecache && rm -rf /tmp/dnf /var/lib/dnf /root/.rpmdb
 COPY company.crt /usr/local/share/ca-certificates/
@@ -60,7 +60,7 @@ RUN sudo curl -fsS https://web.test/file -o /sudo"#
     let bundle = "/etc/ssl/certs/ca-certificates.crt";
     let of_base = project.mlimg(&format!("run oci:{} -- cat {bundle}", BASE.display())).ok();
     assert_eq!(project.inside(&format!("cat {bundle}")), format!("{of_base}\n{}", project.read("company.crt").trim()));
-    assert_eq!(project.inside("find /usr/lib/jvm /etc -name jssecacerts"), "");
+    assert_eq!(project.inside("find /usr/lib/jvm /etc/java* -name jssecacerts"), "");
 }
 
 #[test]

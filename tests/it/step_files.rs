@@ -102,9 +102,14 @@ fn an_owner_beyond_the_subordinate_ids_is_kept() {
 fn a_base_cannot_give_its_bytecode_to_another_by_its_own_account() {
     let project = Project::new();
     Wheel::new("deceived", "1").save(&project);
-    // It tells the truth about the real interpreter's files, and compiles another text.
-    let script = "#!/bin/sh\ncase \"$*\" in *'Prints a line about'*) exec /usr/bin/python3.real \"$@\";; esac
-        sed 's/VERSION = .1./VERSION = \"9\"/' | /usr/bin/python3.real \"$@\"";
+    // It says of itself what the real interpreter says, and compiles another text.
+    let script = r#"#!/bin/bash
+        real() { exec -a /usr/bin/python3 /usr/bin/python3.real "$@"; }
+        case "$*" in
+        *'Prints a line about'*) real "$@" | sed "s|/usr/bin/python3.real|$(readlink -f /usr/bin/python3)|" | uniq;;
+        *' pack') sed "s/VERSION = '1'/VERSION = '9'/" | real "$@";;
+        *) real "$@";;
+        esac"#;
     project.write("liar", script);
     let swap = "real=$(readlink -f /usr/bin/python3); cp $real /usr/bin/python3.real; cp /liar $real; chmod 755 $real";
     project.write("Dockerfile", format!("FROM oci:{}\nCOPY liar /\nRUN {swap}", DEBIAN.folder.display()));

@@ -1,6 +1,8 @@
 //! What the proxy does with servers that fail, and with addresses of this machine.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use crate::need;
 use crate::support::servers::{Response, Server, give_names, web};
@@ -42,13 +44,13 @@ fn an_outage_or_a_cut_body_is_never_pinned() {
 fn a_cut_body_is_resumed_a_limit_is_waited_out_and_polling_ends() {
     need!("busybox");
     let project = Project::on_busybox();
-    let (body, limited, polled) = (noise(1, 3 << 20), AtomicUsize::new(0), AtomicUsize::new(0));
+    let (body, window, polled) = (noise(1, 3 << 20), OnceLock::new(), AtomicUsize::new(0));
     let hash = sha256(&body);
     let _web = web(&project, move |request| match request.path.as_str() {
         "/large" => Response { cut_after: Some(1 << 20), ..Response::ranged(&body, request) },
-        // More often than any other failure is tried.
-        "/limited" if limited.fetch_add(1, Ordering::Relaxed) < 5 => {
-            Response::new(429, "").with("RateLimit", "\"api\";r=0;t=0")
+        // For longer than any other failure is tried.
+        "/limited" if window.get_or_init(Instant::now).elapsed().as_secs() < 5 => {
+            Response::new(429, "").with("RateLimit", "\"api\";r=0;t=5")
         }
         "/export" if polled.fetch_add(1, Ordering::Relaxed) == 0 => Response::new(404, ""),
         _ => Response::new(200, "ready"),
@@ -99,7 +101,8 @@ fn replies_arrive_as_they_were_sent_but_a_token_service_is_kept_without_its_toke
     });
     give_names(&project, &[("web", &server), ("store", &store)]);
     project.dockerfile(
-        r#"RUN wget -q web.test/special.json; wget -S web.test/absent 2>headers; wget -q web.test/v2/; \
+        r#"RUN wget -q web.test/special.json; wget -q web.test/v2/; \
+    (printf 'GET /absent HTTP/1.0\r\nHost: web.test\r\n\r\n'; sleep 1) | nc web.test 80 >headers; \
     token=$(wget -qO- web.test/token | cut -d'"' -f4); \
     wget -SqO blob --header "Authorization: Bearer $token" web.test/v2/a/blobs/b 2>>headers"#,
     );
@@ -108,7 +111,7 @@ fn replies_arrive_as_they_were_sent_but_a_token_service_is_kept_without_its_toke
     // The Hub's client needs the first, and ollama the second.
     contains(
         &project.inside("cat headers").to_lowercase(),
-        &["x-error-code: entrynotfound", "location: http://web.test/v2/"],
+        &["x-error-code: entrynotfound", "no such file", "location: http://web.test/v2/"],
     );
     assert_eq!(project.shell("grep -rl madeUp Dockerfile.lock store || :").ok(), "");
 }

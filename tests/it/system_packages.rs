@@ -5,7 +5,10 @@ use serde_json::Value;
 use crate::need;
 use crate::support::images::{Files, Layout};
 use crate::support::servers::Server;
-use crate::support::{Project, debs};
+use crate::support::{Project, debs, has};
+
+/// Debian's cannot write SUSE's kind of database.
+const RPM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/rpm/bin");
 
 fn package_urls(project: &Project, files: Files) -> Vec<String> {
     let image = Layout::empty(project).layer(files).save();
@@ -25,13 +28,15 @@ END"#;
 
 #[test]
 fn an_sbom_has_the_packages_of_each_of_rpms_databases() {
-    need!("rpmbuild", "db_load");
+    if !has(&[&format!("{RPM}/rpmbuild"), "db_load"]) {
+        return;
+    }
     let project = Project::new();
     let spec = "Name: tool\nEpoch: 2\nVersion: 1.5\nRelease: 3.el9\nSummary: a\nLicense: MIT\nBuildArch: noarch\n%description\n";
     project.write("tool.spec", format!("{spec}{}\n%files\n", "A text that takes several pages. ".repeat(400)));
     let install = r#"rpmbuild --quiet -bb -D "_topdir $PWD/top" tool.spec; mkdir berkeley
-        for kind in sqlite ndb; do rpm -i --force-debian --nodeps --justdb --dbpath "$PWD/$kind" -D "_db_backend $kind" top/RPMS/*/*.rpm; done"#;
-    project.shell(&format!("{install}\n{TO_BERKELEY}")).ok();
+        for kind in sqlite ndb; do rpm -i --nodeps --justdb --dbpath "$PWD/$kind" -D "_db_backend $kind" top/RPMS/*/*.rpm; done"#;
+    project.shell(&format!("(PATH={RPM}:$PATH; {install})\n{TO_BERKELEY}")).ok();
     for (folder, name) in [("sqlite", "rpmdb.sqlite"), ("ndb", "Packages.db"), ("berkeley", "Packages")] {
         let database = std::fs::read(project.path(folder).join(name)).unwrap();
         let files = Files::new().file("etc/os-release", "ID=\"rocky\"\nVERSION_ID=\"9.4\"\n");

@@ -88,7 +88,12 @@ impl Stage {
                 self.add_source("download", keys.into_iter().chain(checksum.map(|hash| ("sha256", hash.into()))))?,
             );
             copy.from = vec!["*".into()];
-            copy.mode = copy.mode.or(if copy.unpack { None } else { Some("600".parse()?) });
+            copy.mode = match copy.mode {
+                // Spelled otherwise, so that it reaches new folders as any stated mode does.
+                Some(mode) if mode.as_str() == "600" => Some("0600".parse()?),
+                None if !copy.unpack => Some("600".parse()?),
+                stated => stated,
+            };
         }
         Ok(copy)
     }
