@@ -96,6 +96,10 @@ fn what_cannot_be_kept_is_refused_by_its_line() {
         project.write("Dockerfile", format!("FROM localhost:1/a\n{body}"));
         project.mlimg("build Dockerfile").exits(2).says(&["Dockerfile: line 2", complaint]);
     }
+    let doubled =
+        format!("FROM localhost:1/a\nARG A=12345678\n{}{}", "ARG A=$A$A\n".repeat(16), "RUN true\n".repeat(99));
+    project.write("Dockerfile", doubled);
+    project.mlimg("build Dockerfile").exits(2).says(&["more than 8 MiB"]);
     project.write("Dockerfile", "ARG BASE\nFROM $BASE");
     project.mlimg("init --from Dockerfile").exits(2).says(&["line 2", "--build-arg"]);
 }

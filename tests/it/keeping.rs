@@ -31,6 +31,25 @@ fn responses_outlast_a_prune_and_a_limit_while_their_lock_is_away() {
 }
 
 #[test]
+fn responses_outlast_a_power_cut_just_after_their_lock_is_written() {
+    need!("busybox", "root", "mkfs.ext4");
+    let project = Project::on_busybox();
+    let _web = moving(&project);
+    project.dockerfile("RUN wget -qO /page web.test/page");
+    // ext4's own way to test that: it stops, and writes neither data nor its journal.
+    let cut = "import fcntl, os, struct; fcntl.ioctl(os.open('store', os.O_RDONLY), 0x8004587D, struct.pack('I', 2))";
+    project.write(
+        "script",
+        format!(
+            "truncate -s 300M disk; mkfs.ext4 -q disk; mkdir store; mount -o loop disk store; rmdir store/lost+found
+            $MLIMG lock Dockerfile >&2; python3 -c \"{cut}\"; umount store; mount -o loop disk store
+            $MLIMG run Dockerfile.lock -- cat /page"
+        ),
+    );
+    assert_eq!(project.shell("unshare --mount sh -e script").ok(), "0");
+}
+
+#[test]
 fn a_kept_layer_is_for_its_own_inputs_alone() {
     need!("busybox");
     let project = Project::on_busybox();

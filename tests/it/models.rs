@@ -48,6 +48,29 @@ fn the_hubs_client_finds_a_real_model_by_name_and_works_in_a_recorded_step() {
     ));
     contains(&files, &["config.json", "model.safetensors"]);
     assert!(!files.contains(".bin") && !files.contains("onnx"), "{files}");
+    let by_commit = format!("h.snapshot_download('{repo}', revision=os.path.basename(h.snapshot_download('{repo}')))");
+    assert_eq!(project.inside(&format!(r#"ls "$(python3 -c "{client}; print({by_commit})")""#)), files);
+}
+
+#[test]
+fn the_hubs_client_tells_a_missing_file_in_a_recorded_step_and_one_that_is_too_large_has_a_hint() {
+    use crate::support::servers::{Response, web};
+    let project = Project::new();
+    let _hub = web(&project, |request| {
+        match request.path.ends_with("/huge") {
+            true => Response::new(200, "").with("ETag", "\"a\"").with("X-Linked-Size", "60000000000"),
+            false => Response::new(404, "").with("X-Error-Code", "EntryNotFound"),
+        }
+        .with("X-Repo-Commit", "0".repeat(40))
+    });
+    let lock = |call: &str| {
+        let run = format!("python3 -c \"import huggingface_hub as h; {call}\"");
+        let step = format!("name = 'a'\nnetwork = 'record'\nenv.HF_ENDPOINT = 'https://web.test'\nrun = '''{run}'''");
+        project.manifest(&DEBIAN.folder, &format!("[pip]\npackages = ['huggingface-hub']\n[[step]]\n{step}"));
+        project.mlimg("lock app.toml")
+    };
+    lock("assert h.file_exists('a/b', 'none') is False").ok();
+    lock("h.hf_hub_download('a/b', 'huge')").exits(1).says(&["use [model] for it"]);
 }
 
 #[test]

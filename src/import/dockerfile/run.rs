@@ -41,6 +41,7 @@ impl Stage {
         };
         (step.user, step.workdir) = (self.image.user.clone(), self.image.workdir.as_ref().map(ToString::to_string));
         step.env = self.variables();
+        self.count(step.env.values().map(String::len).sum())?;
         for (mount, origin) in mounts {
             self.mount(&mut step, &mount, origin, given)?;
         }

@@ -1,5 +1,6 @@
 //! What is known at one line of a stage, and the stage as a manifest.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
@@ -33,6 +34,8 @@ pub struct Stage {
     /// The stages that it takes files from.
     pub needs: BTreeSet<usize>,
     pub steps: Vec<(usize, Step)>,
+    /// The bytes of its expanded words, and of the variables of each `RUN`.
+    pub expanded: Cell<usize>,
 }
 
 fn unless_base_has(name: &str, value: &str) -> String {
@@ -96,11 +99,22 @@ impl Stage {
     }
 
     pub fn expand(&self, at: &Instruction, word: &str) -> Result<String> {
-        Expander { escape: at.escape, has_quotes: true, look_up: &|name| self.look_up(name, false) }.expand(word)
+        let look_up = &|name: &str| self.look_up(name, false);
+        let value = Expander { escape: at.escape, has_quotes: true, look_up }.expand(word)?;
+        self.count(value.len()).map(|()| value)
+    }
+
+    /// A few lines that each double a value would otherwise take all memory.
+    pub fn count(&self, bytes: usize) -> Result<()> {
+        self.expanded.set(self.expanded.get() + bytes);
+        ensure!(self.expanded.get() <= 8 << 20, "with its variables filled in, the stage has more than 8 MiB of text");
+        Ok(())
     }
 
     pub fn expand_document(&self, text: &str) -> Result<String> {
-        Expander { escape: '\\', has_quotes: false, look_up: &|name| self.look_up(name, false) }.expand(text)
+        let look_up = &|name: &str| self.look_up(name, false);
+        let value = Expander { escape: '\\', has_quotes: false, look_up }.expand(text)?;
+        self.count(value.len()).map(|()| value)
     }
 
     /// For a word that has to be known before the base is.
@@ -108,7 +122,7 @@ impl Stage {
         let value =
             Expander { escape: at.escape, has_quotes: true, look_up: &|name| self.look_up(name, true) }.expand(word)?;
         ensure!(!value.contains(START), "`{word}` depends on a variable of the base; set it with ARG or ENV");
-        Ok(value)
+        self.count(value.len()).map(|()| value)
     }
 
     /// It ends in a slash if `path` can only be a folder.
