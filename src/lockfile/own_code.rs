@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Lock;
 use crate::python::{FileName, Pin, Version};
-use crate::source::{Name, Place, read_project};
+use crate::source::{Name, Place, Sources, read_project};
 use crate::store::Blob;
 use crate::util::is_default;
 
@@ -43,6 +43,18 @@ impl Lock {
             }
         }
         self.sources.values_mut().filter(|pin| pin.own_code).for_each(|pin| pin.tree = None);
+    }
+
+    /// Such a version moves with each commit, that of the lock included. A build takes the wheel's own anyway.
+    pub fn keep_versions_from_git(&mut self, previous: &Self, sources: &Sources) {
+        for own in self.recipes.iter_mut().filter_map(|recipe| recipe.own_code.as_mut()) {
+            let mut earlier = previous.recipes.iter().filter_map(|recipe| recipe.own_code.as_ref());
+            if let Some(earlier) = earlier.find(|earlier| earlier.source == own.source)
+                && sources.get(&own.source).is_ok_and(|(_, files)| files.has_history())
+            {
+                own.version = earlier.version.clone();
+            }
+        }
     }
 
     /// Hashes what the lockfile does not, in its stages too: own code, and copies with `pin = false`. `folder` is the lock's.

@@ -229,6 +229,7 @@ impl Locker<'_> {
             None => self.record(&mut lock, previous, &sources)?,
         }
         lock.unpin_own_code();
+        previous.iter().for_each(|previous| lock.keep_versions_from_git(previous, &sources));
         Ok(lock)
     }
 

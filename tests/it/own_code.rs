@@ -28,6 +28,11 @@ fn the_wheel_has_the_version_and_the_files_that_uv_build_gives_it() {
     project.shell("$MLIMG bundle app.lock -o bundle.tar; ! grep -q madeUp bundle.tar").ok();
     project.shell("mv git/all git/first; git clone -q git/first git/all").ok();
     assert_eq!(project.mlimg("build app.lock").ok(), digest);
+
+    project.shell("git -C git/all tag v2").ok();
+    assert_eq!(project.mlimg("lock app.toml").ok(), "");
+    project.mlimg("build app.lock --verify").ok();
+    assert_eq!(project.inside("python3 -c \"import importlib.metadata as it; print(it.version('own'))\""), "2");
 }
 
 #[test]
