@@ -17,7 +17,11 @@ def measure() -> None:
     fetch = FETCH.format(url=serve())
     Path("Dockerfile").write_text(f'FROM oci:base\nRUN python3 -c "{fetch}"\n')
     run("rm -rf store Dockerfile.lock")
-    record(CASE, "locking, which records and replays", run("mlimg lock Dockerfile --network host"))
+    record(
+        CASE,
+        "locking, which records and replays",
+        run("mlimg lock Dockerfile --network host"),
+    )
     run("rm -rf large store/memo/step-*")
     record(CASE, "replaying", run("mlimg build Dockerfile.lock --offline"))
     run("rm -rf store")
