@@ -71,6 +71,9 @@ pub struct Format {
     /// Whether a model in the Hub's cache has the list of its files, as newer clients need.
     #[debug(skip)]
     pub lists_model_files: bool,
+    /// Whether a step gets a file that git tracks with git's mode, and not with the one on the disk.
+    #[debug(skip)]
+    pub takes_modes_from_git: bool,
 }
 
 impl Format {
@@ -89,7 +92,7 @@ impl Format {
         describes_parts: false,
         follows_snapshot_links: false,
         apt_script: include_str!("apt/install.sh"),
-        step_script: include_str!("assemble/script.sh"),
+        step_script: include_str!("execute/script.sh"),
         backend_script: include_str!("python/backend.py"),
         bytecode_script: include_str!("python/compile.py"),
         orders_times: false,
@@ -99,6 +102,7 @@ impl Format {
         describes_image_alone: false,
         follows_project_files: false,
         lists_model_files: false,
+        takes_modes_from_git: false,
     };
 
     pub const SECOND: Self = Self {
@@ -125,6 +129,7 @@ impl Format {
         describes_image_alone: true,
         follows_project_files: true,
         lists_model_files: true,
+        takes_modes_from_git: true,
         ..Self::SECOND
     };
 
@@ -132,9 +137,15 @@ impl Format {
         [Self::FIRST, Self::SECOND, Self::NEWEST].into_iter().find(|format| format.number == number)
     }
 
-    /// For cache keys: all of it, so that an edited script finds no earlier result.
+    /// For cache keys. It has the scripts and the lists, so that an edit to one finds no earlier result.
     pub fn key(&self) -> String {
-        format!("{self:?} {BUILD_VARIABLES:?} {CACHES_OF_ANY_USER:?}")
+        if self.number <= Self::SECOND.number {
+            // Released stores have their results under this very text.
+            return format!("{self:?} {BUILD_VARIABLES:?} {CACHES_OF_ANY_USER:?}");
+        }
+        let scripts = [self.apt_script, self.step_script, self.backend_script, self.bytecode_script];
+        let left_out = [self.not_captured, &[self.not_captured_of_dockerfiles]].concat();
+        serde_json::json!({"number": self.number, "scripts": scripts, "left-out": left_out, "variables": BUILD_VARIABLES}).to_string()
     }
 }
 

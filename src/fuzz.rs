@@ -15,7 +15,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use crate::format::Format;
 use crate::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
 use crate::store::{Digest, Store};
-use crate::{apt, conda, image, import, lockfile, manifest, python, resolve, source, util};
+use crate::{apt, conda, dockerfile, image, import, lockfile, manifest, python, resolve, source, util};
 
 const PIECES: &[&str] = &[
     "",
@@ -230,8 +230,9 @@ fn package_records_and_index_pages() {
 fn manifests_and_locks() {
     texts(&[include_str!("../images/llama2-70b.toml"), include_str!("../tests/fixtures/every-key.lock")], |text| {
         drop((util::text::parse_toml::<manifest::Sections>("a", text), lockfile::Embedded::parse(text)));
+        drop(lockfile::AnyLock::parse("a", text).map(|lock| lock.recorded_blobs()));
         lockfile::Lock::parse("a", text)
-            .map(|lock| (lock.to_toml(), crate::plan::budget::wheel_layers(&lock, true).is_ok()))
+            .map(|lock| (lock.to_toml(), crate::order::budget::wheel_layers(&lock, true).is_ok()))
             .ok();
     });
 }
@@ -250,12 +251,11 @@ fn requests_to_the_proxy() {
         for service in [crate::record::Service::Tokens, crate::record::Service::LargeFiles] {
             service.without_tokens("a", bytes);
         }
-        let request = crate::record::Request::read(&mut std::io::BufReader::new(std::io::Cursor::new(bytes.to_vec())));
-        request
-            .into_iter()
-            .flatten()
-            .flat_map(|request| request.range(9))
-            .for_each(|(first, length)| assert!(length == 0 || first + length <= 9));
+        let answer = |request, _| {
+            let range = crate::record::Request::decode(request).ok().and_then(|request| request.range(9));
+            assert!(range.is_none_or(|(first, length)| length == 0 || first + length <= 9));
+        };
+        drop(crate::http::server::exchange(bytes, &answer));
     });
 }
 
@@ -268,12 +268,13 @@ fn requirements_files_and_dockerfiles() {
         if let Ok(draft) = import::draft(Some(&file), folder.path(), None) {
             draft.to_toml().unwrap().parse::<toml::Table>().unwrap();
         }
-        let flags = crate::manifest::DockerFlags { context: folder.path().into(), ..Default::default() };
-        for stage in import::dockerfile::read(&file, &file, &flags).into_iter().flat_map(|read| read.all.into_values())
-        {
-            stage.text.parse::<toml::Table>().unwrap();
-            let base = image::Image::empty(image::Platform::HOST);
-            drop(crate::manifest::base_values::fill(&stage.text, &base));
+        let text = String::from_utf8_lossy(bytes).into_owned();
+        drop(resolve::with_base_values(&text, &image::Image::empty(image::Platform::HOST)));
+        let input = dockerfile::Dockerfile { path: file.clone(), text, ignore: None };
+        let mut any_image = |_: &_, platform| Ok(dockerfile::BaseImage::scratch(platform));
+        let evaluated = dockerfile::evaluate(&input, &Default::default(), folder.path(), &mut any_image);
+        for text in evaluated.and_then(|it| dockerfile::manifests(&it, &file)).unwrap_or_default().values() {
+            text.parse::<toml::Table>().unwrap();
         }
     };
     let hash = "0".repeat(64);

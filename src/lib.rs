@@ -5,16 +5,17 @@
 
 mod accounts;
 mod apt;
-mod assemble;
-mod build;
 mod cli;
 mod conda;
 mod docker;
+mod dockerfile;
+mod execute;
 mod format;
 #[cfg(test)]
 mod fuzz;
 mod gpu;
 mod grants;
+mod graph;
 mod http;
 mod image;
 mod import;
@@ -25,10 +26,11 @@ mod launch;
 mod layer;
 mod licence;
 mod lockfile;
+mod lower;
 mod machine;
 mod manifest;
 mod model;
-mod plan;
+mod order;
 mod publish;
 mod python;
 mod record;

@@ -2,8 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result};
 
@@ -11,48 +9,45 @@ use crate::docker::Engine;
 use crate::grants::Grants;
 use crate::http::Http;
 use crate::image::{self, FileForm, Image, Location, Origin, Platform};
-use crate::layer::Layer;
+
 use crate::registry::{Copies, Repository};
 use crate::sandbox::Sandbox;
-use crate::store::{Blob, Digest, Store};
+use crate::store::{Digest, Store};
 use crate::util::Problem;
 use crate::util::settings::Settings;
 
+/// It never changes. Work that needs other choices makes a copy that has them.
+#[derive(Clone)]
 pub struct Machine<'a> {
     pub store: &'a Store,
     pub http: Arc<Http>,
-    pub sandbox: Sandbox<'a>,
+    pub sandbox: Arc<Sandbox<'a>>,
     pub settings: Settings,
     pub grants: Arc<Grants>,
     pub workers: usize,
     /// Whether layers and bytecode from earlier builds may be used.
     pub reuses_results: bool,
-    /// Whether a step that fails opens a shell.
-    pub debug_shell: bool,
     /// Whether layers are downloaded only when they are read.
     pub is_lazy: bool,
-    /// Are told of each of the image's layers when that is finished.
-    pub listeners: Vec<Sender<Blob>>,
-    /// Whether the layers that are being made are a stage's, and not the image's.
-    is_in_stage: AtomicBool,
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(store: &'a Store, settings: Settings, workers: usize, offline: bool) -> Self {
-        let sandbox = Sandbox::new(store, workers);
-        Self {
-            store,
-            http: Arc::new(Http::new(&settings, offline)),
-            sandbox,
-            settings,
-            workers,
-            grants: Arc::default(),
-            reuses_results: true,
-            debug_shell: false,
-            is_lazy: false,
-            listeners: Vec::new(),
-            is_in_stage: false.into(),
-        }
+    pub fn new(store: &'a Store, settings: Settings, http: Http, workers: usize, grants: Arc<Grants>) -> Self {
+        let sandbox = Arc::new(Sandbox::new(store, workers));
+        Self { store, http: Arc::new(http), sandbox, settings, grants, workers, reuses_results: true, is_lazy: false }
+    }
+
+    /// For work that may need few of an image's layers.
+    pub fn lazy(&self) -> Self {
+        Self { is_lazy: true, ..self.clone() }
+    }
+
+    /// One with no network and the default settings.
+    #[cfg(test)]
+    pub fn offline(store: &'a Store, workers: usize) -> Self {
+        let settings = Settings::default();
+        let http = Http::new(&settings, true);
+        Self::new(store, settings, http, workers, Arc::default())
     }
 
     /// The manifest that `location` leads to now, for `platform`. A built image's name is looked up from `folder`.
@@ -81,21 +76,6 @@ impl<'a> Machine<'a> {
         Image::find(self.store, digest)
             .map_or_else(|| image::pull(self.store, &*self.origin(location)?, digest), Ok)
             .with_context(|| format!("cannot get the image {location}"))
-    }
-
-    /// Keeps the layers that `build` makes from the listeners, who would publish them.
-    pub fn unannounced<T>(&self, build: impl FnOnce() -> T) -> T {
-        let before = self.is_in_stage.swap(true, Ordering::Relaxed);
-        let result = build();
-        self.is_in_stage.store(before, Ordering::Relaxed);
-        result
-    }
-
-    pub fn announce(&self, layer: &Layer) {
-        // A listener that has given up learns of the layer from the manifest.
-        self.listeners.iter().filter(|_| !self.is_in_stage.load(Ordering::Relaxed)).for_each(|listener| {
-            listener.send(layer.blob).ok();
-        });
     }
 
     /// An image in the store. A build for a push may have left some of its layers in registries.

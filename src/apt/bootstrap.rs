@@ -23,6 +23,7 @@ use crate::image::Platform;
 use crate::layer::{Compression, END_OF_ARCHIVE, Entry, Kind, Layer, TarEntry, Tree, clean_path, decompress, padding};
 use crate::machine::Machine;
 use crate::store::PARALLEL_TRANSFERS;
+use crate::store::key;
 use crate::util::{Problem, parallel, progress::Task, text};
 
 /// Beside the Essential set, where the release has them. The last spares a conversion to merged
@@ -158,9 +159,13 @@ fn describe(entry: &Paragraph, source: &Source) -> Option<Deb> {
     })
 }
 
+key! {
+    struct Seed: "seed" => Layer { debs: Vec<crate::store::Digest> }
+}
+
 /// The packages' files as one plain layer, with /usr merged.
 fn seed(machine: &Machine, debs: &[Deb], platform: Platform) -> Result<Layer> {
-    let key: Vec<_> = debs.iter().map(|deb| deb.sha256).collect();
+    let key = Seed { debs: debs.iter().map(|deb| deb.sha256).collect() };
     let make = || {
         let _task = Task::start("Unpacking the essential packages", None);
         let merged = &["bin", "sbin", "lib", "lib64"][..if platform == Platform::Amd64 { 4 } else { 3 }];
@@ -178,7 +183,7 @@ fn seed(machine: &Machine, debs: &[Deb], platform: Platform) -> Result<Layer> {
         let blob = output.commit()?;
         Ok(Layer { blob, diff_id: blob.digest, compression: Compression::None, is_own: true })
     };
-    machine.store.memoize("seed", &key, |layer: &Layer| machine.store.has(&layer.blob), make)
+    machine.store.memoize(&key, |layer: &Layer| machine.store.has(&layer.blob), make)
 }
 
 fn copy_merged(entry: &mut TarEntry, merged: &[&str], output: &mut impl Write) -> Result<()> {

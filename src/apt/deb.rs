@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use deb822_fast::Paragraph;
 
 use crate::layer::{self, TarEntry};
+use crate::store::key;
 use crate::store::{Digest, Store};
 
 /// Visits the entries of the package's `control` or `data` tar.
@@ -32,7 +33,7 @@ pub fn check_expansion(store: &Store, deb: &Digest) -> Result<()> {
         Err(error) if layer::is_over_a_limit(&error) => Err(error),
         _ => Ok(()),
     };
-    store.memoize("expansion", deb, |()| true, || ["control", "data"].into_iter().try_for_each(check))
+    store.memoize(&WithinLimits { deb: *deb }, |()| true, || ["control", "data"].into_iter().try_for_each(check))
 }
 
 pub fn control(store: &Store, deb: &Digest) -> Result<Paragraph> {
@@ -54,3 +55,7 @@ pub fn relations<'a>(paragraph: &'a Paragraph, fields: &[&str]) -> Vec<Vec<&'a s
 }
 
 pub const NEEDS: &[&str] = &["Pre-Depends", "Depends"];
+
+key! {
+    struct WithinLimits: "expansion" => () { deb: Digest }
+}

@@ -13,7 +13,7 @@ mod status;
 pub use bootstrap::{bootstrap, solve_bootstrap};
 pub use fetch::fetch;
 pub use install::install;
-pub use plan::{Plan, Wanted};
+pub use plan::{Plan, PlanKey, Wanted};
 pub use release::{Release, base_sources};
 pub use solve::{Request, solve};
 #[cfg(test)]

@@ -76,10 +76,14 @@ impl Plan {
     }
 
     /// All that the layer's bytes depend on.
-    pub fn key(&self) -> impl Serialize {
-        (self.packages.iter().map(|deb| (&deb.name, deb.sha256)).collect::<Vec<_>>(), &self.order)
+    pub fn key(&self) -> PlanKey<'_> {
+        PlanKey(self.packages.iter().map(|deb| (deb.name.as_str(), deb.sha256)).collect(), &self.order)
     }
 }
+
+/// The packages' names and hashes, and their order.
+#[derive(Serialize)]
+pub struct PlanKey<'a>(Vec<(&'a str, Digest)>, &'a [Step]);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]

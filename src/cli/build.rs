@@ -9,6 +9,8 @@ use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
 use crate::accounts::Replacement;
 use crate::grants::Grants;
+use crate::image::Platform;
+use crate::workflow::projects::Locking;
 
 use crate::machine::Machine;
 use crate::workflow::build::{Output, Request};
@@ -42,9 +44,15 @@ pub struct Arguments {
     /// Build again with no earlier result, and name the files that come out differently
     #[arg(long)]
     check: bool,
-    /// Fail if the manifest's lock is missing or stale
+    /// Fail if the lock is missing or stale, or lacks something that a step asks for
     #[arg(long)]
     locked: bool,
+    /// Build a Dockerfile with no lock: each step runs once, and no digest is promised
+    #[arg(long, conflicts_with_all = ["locked", "bundle"])]
+    no_lock: bool,
+    /// Build for this platform; a manifest then has the lock NAME.ARCH.lock
+    #[arg(long)]
+    platform: Option<Platform>,
     /// Go on if a step gives other files than its lock pins, or its kept layer is not at hand
     #[arg(long)]
     allow_other_digest: bool,
@@ -66,7 +74,11 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn grants(&self) -> Result<Grants> {
-        Ok(Grants { allows_other_digest: self.allow_other_digest, ..self.docker.grants.grants()? })
+        Ok(Grants {
+            allows_other_digest: self.allow_other_digest,
+            debug_shell: self.debug_shell,
+            ..self.docker.grants.grants()?
+        })
     }
 
     pub fn is_offline(&self) -> bool {
@@ -74,22 +86,39 @@ impl Arguments {
     }
 }
 
-pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (mut given, mut file) = (arguments.docker.given()?, arguments.file.clone());
-    given.context = arguments.folder.clone().or(given.context);
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let mut flags = arguments.docker.flags(arguments.platform)?;
+    let mut file = arguments.file.clone();
+    flags.context = arguments.folder.clone().or(flags.context);
     if let Some(folder) = file.take_if(|path| path.is_dir() || arguments.dockerfile.is_some()) {
         let usual = ["Dockerfile", "Containerfile"].map(|name| folder.join(name));
         let found = usual.iter().find(|path| path.exists()).unwrap_or(&usual[0]);
-        (file, given.context) = (Some(arguments.dockerfile.as_ref().unwrap_or(found).clone()), Some(folder));
+        file = Some(arguments.dockerfile.as_ref().unwrap_or(found).clone());
+        flags.context = Some(folder);
     }
-    let (file, given) = (&file, &given);
-    let Arguments { output, load, verify, check, locked, bundle, user, publishing, .. } = arguments;
-    machine.debug_shell = arguments.debug_shell;
-    let names = if arguments.push.is_empty() { &publishing.tags[..] } else { &[] };
-    let push = publishing.start(machine, &arguments.push)?;
-    let (load, verify, check, locked, attests) = (*load, *verify, *check, *locked, !publishing.no_attestations);
-    let built = Request { file, given, bundle, locked, user, check, verify, output, load, names, push, attests }
-        .run(machine)?;
+    let locking = match arguments {
+        Arguments { no_lock: true, .. } => Locking::Without,
+        Arguments { locked: true, .. } => Locking::Never,
+        _ => Locking::AsNeeded,
+    };
+    // A push needs no layer that its registry has already.
+    let machine = &if arguments.push.is_empty() { machine.clone() } else { machine.lazy() };
+    let publishing = &arguments.publishing;
+    let request = Request {
+        file: &file,
+        flags: &flags,
+        bundle: &arguments.bundle,
+        locking,
+        user: &arguments.user,
+        check: arguments.check,
+        verify: arguments.verify,
+        output: &arguments.output,
+        load: arguments.load,
+        names: if arguments.push.is_empty() { &publishing.tags } else { &[] },
+        push: publishing.start(machine, &arguments.push)?,
+        attests: !publishing.no_attestations,
+    };
+    let built = request.run(machine)?;
     if options.json {
         print(serde_json::to_value(&built)?);
     } else if built.is_good() {

@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::docker_flags::BuildArguments;
 use super::{Options, print};
+use crate::image::Platform;
 use crate::machine::Machine;
-use crate::publish::bundle;
-use crate::workflow::dockerfiles::Flags;
-use crate::workflow::locks;
+use crate::workflow::bundle;
+use crate::workflow::projects::{self, Locking, Wish};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,14 +20,17 @@ pub struct Arguments {
     /// The file to write, for `build --bundle`
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
+    /// Take the lock's build for this platform
+    #[arg(long)]
+    platform: Option<Platform>,
     #[command(flatten)]
     values: BuildArguments,
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (lock, folder) =
-        locks::find(machine, &arguments.lock, true, Flags::Locked(&arguments.values.build_arguments()))?;
-    let size = bundle::write(machine, &lock, &folder, &arguments.output)?;
+    let flags = arguments.values.flags(arguments.platform);
+    let locked = projects::find(machine, &arguments.lock, Locking::Never, Wish::AsBefore(&flags))?;
+    let size = bundle::write(machine, &locked, &arguments.output)?;
     tracing::info!("Wrote {}, with {} of inputs", arguments.output.display(), HumanBytes(size));
     if options.json {
         print(json!({"bundle": arguments.output.to_string_lossy(), "size": size}));

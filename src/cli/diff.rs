@@ -14,8 +14,8 @@ pub struct Arguments {
     images: Vec<String>,
 }
 
-pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    machine.is_lazy = true;
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let machine = &machine.lazy();
     let [first, second] =
         [0, 1].map(|position| images::find(machine, arguments.images.get(position).map(String::as_str)));
     let difference = inspect::diff(machine, &first?.1, &second?.1)?;

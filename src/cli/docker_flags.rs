@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::grants::GrantArguments;
-use crate::image::Location;
+use crate::dockerfile::Flags;
+use crate::image::{Location, Platform};
 use crate::util::Problem;
-use crate::workflow::dockerfiles::Given;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For a Dockerfile")]
@@ -19,7 +19,11 @@ pub struct BuildArguments {
 }
 
 impl BuildArguments {
-    pub fn build_arguments(&self) -> BTreeMap<String, String> {
+    pub fn flags(&self, platform: Option<Platform>) -> Flags {
+        Flags { arguments: self.build_arguments(), platform, ..Flags::default() }
+    }
+
+    fn build_arguments(&self) -> BTreeMap<String, String> {
         let argument = |text: &String| match text.split_once('=') {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),
             None => Some((text.clone(), std::env::var(text).ok()?)),
@@ -50,8 +54,9 @@ pub struct DockerArguments {
 }
 
 impl DockerArguments {
-    pub fn given(&self) -> Result<Given> {
-        let (mut images, mut folders) = (BTreeMap::new(), BTreeMap::new());
+    pub fn flags(&self, platform: Option<Platform>) -> Result<Flags> {
+        let mut images = BTreeMap::new();
+        let mut folders = BTreeMap::new();
         for flag in &self.build_context {
             let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
             match value.strip_prefix("docker-image://") {
@@ -62,7 +67,8 @@ impl DockerArguments {
                 )),
             }
         }
-        Ok(Given {
+        Ok(Flags {
+            platform,
             images,
             folders,
             context: self.context.clone(),

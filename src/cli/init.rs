@@ -10,10 +10,10 @@ use super::docker_flags::DockerArguments;
 use super::{Options, print};
 use crate::format::Format;
 use crate::import;
-use crate::lockfile::place;
+use crate::machine::Machine;
 use crate::manifest::Manifest;
 use crate::util::{Problem, files};
-use crate::workflow::dockerfiles::Dockerfile;
+use crate::workflow::{init, projects};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,8 +27,10 @@ pub struct Arguments {
     docker: DockerArguments,
 }
 
-pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
-    let (path, shown, given) = (&arguments.manifest, arguments.manifest.display(), arguments.docker.given()?);
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let path = &arguments.manifest;
+    let shown = path.display();
+    let given = arguments.docker.flags(None)?;
     if path.extension().is_none_or(|extension| extension != "toml") {
         bail!(
             Problem::usage(format!("a manifest's name ends in .toml, and {shown} does not"))
@@ -36,10 +38,7 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
         );
     }
     let (texts, notes): (BTreeMap<_, _>, _) = match arguments.from.as_deref() {
-        Some(from) if place::is_dockerfile(from) || import::has_from(from) => {
-            let imported = Dockerfile::new(from, &given, None).into_files(path)?;
-            (imported.all.into_iter().map(|(path, stage)| (path, stage.text)).collect(), Vec::new())
-        }
+        Some(from) if projects::is_dockerfile(from) => (init::of_dockerfile(machine, from, &given, path)?, Vec::new()),
         None if given.target.is_some() || !given.arguments.is_empty() => {
             bail!(Problem::usage("--build-arg and --target need --from"))
         }

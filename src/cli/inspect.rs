@@ -30,8 +30,8 @@ pub struct Arguments {
     html: Option<PathBuf>,
 }
 
-pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    machine.is_lazy = true;
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let machine = &machine.lazy();
     let (digest, image) = images::find(machine, arguments.image.as_deref())?;
     if let Some(format) = arguments.sbom {
         print(format_args!("{:#}", format.write(&digest, &Contents::of(machine, &image)?)));

@@ -12,8 +12,8 @@ use crate::lockfile::place;
 use crate::machine::Machine;
 use crate::resolve::Upgrade;
 use crate::util::Problem;
-use crate::workflow::dockerfiles::Flags;
-use crate::workflow::locks::Project;
+use crate::workflow::locked::Update;
+use crate::workflow::projects::{Project, Wish};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,7 +29,7 @@ pub struct Arguments {
     /// Write nothing, and exit 1 if the lock is missing or stale
     #[arg(long, conflicts_with = "upgrade")]
     check: bool,
-    /// Lock for this platform, into NAME.ARCH.lock
+    /// Lock for this platform; a manifest's lock is then NAME.ARCH.lock
     #[arg(long)]
     platform: Option<Platform>,
     #[command(flatten)]
@@ -56,20 +56,20 @@ impl Arguments {
     }
 
     fn lock(&self, machine: &Machine, manifest: &Path, upgrade: &Upgrade, options: &Options) -> Result<Value> {
-        let path = self.output.clone().unwrap_or_else(|| place::of_manifest(manifest, self.platform));
-        let project = Project::open(machine, manifest, path, Flags::Given(&self.docker.given()?), self.platform)?;
-        let (changes, changed) = if self.check {
-            project.fresh_lock().map_err(|stale| Problem { exit_code: 1, ..stale })?;
-            (Vec::new(), false)
-        } else {
-            let updated = project.update(machine, upgrade, self.platform)?;
-            (updated.changes, updated.is_new)
-        };
+        let flags = self.docker.flags(self.platform)?;
+        let project = Project::open(machine, manifest, self.output.clone(), Wish::Given(&flags))?;
+        if self.check
+            && let Some(stale) = project.staleness(machine)?
+        {
+            bail!(Problem { exit_code: 1, ..stale });
+        }
+        let Update { changes, is_new: changed } =
+            if self.check { Update::default() } else { project.update(machine, upgrade)? };
         changes.iter().filter(|_| !options.json).for_each(print);
         if !changed {
-            tracing::info!("{} is up to date", project.path.display());
+            tracing::info!("{} is up to date", project.path().display());
         }
-        Ok(json!({"lock": project.path.to_string_lossy(), "changed": changed, "changes": changes}))
+        Ok(json!({"lock": project.path().to_string_lossy(), "changed": changed, "changes": changes}))
     }
 }
 

@@ -29,6 +29,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
 use crate::grants::Grants;
+use crate::http::Http;
 use crate::machine::Machine;
 use crate::store::Store;
 use crate::util::settings::{self, Settings};
@@ -93,7 +94,7 @@ struct Options {
     /// Also show requests, and the output of dpkg and other tools
     #[arg(long, global = true, conflicts_with = "quiet")]
     verbose: bool,
-    /// How many layers to work on at once [default: the number of CPUs]
+    /// How many stages and layers to work on at once [default: the number of CPUs]
     #[arg(short, long, global = true, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 }
@@ -127,7 +128,7 @@ pub fn main() -> ExitCode {
 
 /// Shows an error, and returns it for `--json`.
 fn report(error: &anyhow::Error) -> serde_json::Value {
-    let Problem { exit_code, message, hint } = Problem::of(error);
+    let Problem { exit_code, message, hint, .. } = Problem::of(error);
     let message = text::redact(&message);
     screen::say(&format!("error: {message}"));
     if let Some(hint) = &hint {
@@ -153,13 +154,12 @@ fn execute(cli: &Cli) -> Result<u8> {
     };
     let grants = Arc::new(grants);
     let result = store.retry_if_damaged(workers, || {
-        let machine = &mut Machine::new(&store, settings.clone(), workers, offline);
-        machine.grants = grants.clone();
+        let machine = &Machine::new(&store, settings.clone(), Http::new(&settings, offline), workers, grants.clone());
         if let Err(error) = machine.sandbox.sweep() {
             tracing::debug!("cannot remove what an earlier run left: {error:#}");
         }
         match &cli.command {
-            Command::Init(arguments) => init::execute(arguments, &cli.options),
+            Command::Init(arguments) => init::execute(machine, arguments, &cli.options),
             Command::Inspect(arguments) => inspect::execute(machine, arguments, &cli.options),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -188,10 +188,11 @@ fn execute(cli: &Cli) -> Result<u8> {
             Command::Cache(action) => cache::execute(machine, action, &cli.options),
         }
     });
-    if store.may_be_untidy()
-        && let Err(error) = workflow::cache::tidy(&Machine::new(&store, settings, workers, true))
-    {
-        tracing::warn!("cannot tidy the store: {error:#}");
+    if store.may_be_untidy() {
+        let machine = Machine::new(&store, settings.clone(), Http::new(&settings, true), workers, grants);
+        if let Err(error) = workflow::cache::tidy(&machine) {
+            tracing::warn!("cannot tidy the store: {error:#}");
+        }
     }
     result
 }

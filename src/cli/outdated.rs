@@ -9,17 +9,16 @@ use super::docker_flags::BuildArguments;
 use super::grants::GrantArguments;
 use super::{Options, lock, print};
 use crate::image::Platform;
-use crate::lockfile::place;
+
 use crate::machine::Machine;
-use crate::workflow::dockerfiles::Flags;
-use crate::workflow::locks::Project;
+use crate::workflow::projects::{Project, Wish};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The manifests, which are TOML files, or Dockerfiles
     #[arg(value_name = "MANIFEST", required = true)]
     manifests: Vec<PathBuf>,
-    /// Look at the lock for this platform, NAME.ARCH.lock
+    /// Look at the lock for this platform
     #[arg(long)]
     platform: Option<Platform>,
     #[command(flatten)]
@@ -31,11 +30,12 @@ pub struct Arguments {
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let mut is_any_outdated = false;
     let (results, code) = lock::each(&arguments.manifests, |manifest| {
-        let path = place::of_manifest(manifest, arguments.platform);
-        let values = arguments.values.build_arguments();
-        let project = Project::open(machine, manifest, path, Flags::Locked(&values), arguments.platform)?;
-        let (changes, is_stale) = (project.upgrades(machine, arguments.platform)?, project.fresh_lock().is_err());
-        let (lock, outdated) = (project.path.to_string_lossy(), is_stale || !changes.is_empty());
+        let flags = arguments.values.flags(arguments.platform);
+        let project = Project::open(machine, manifest, None, Wish::AsBefore(&flags))?;
+        let changes = project.upgrades(machine)?;
+        let is_stale = project.staleness(machine)?.is_some();
+        let lock = project.path().to_string_lossy();
+        let outdated = is_stale || !changes.is_empty();
         is_any_outdated |= outdated;
         if !options.json {
             print(format_args!(

@@ -40,7 +40,7 @@ pub struct Publishing {
 }
 
 impl Publishing {
-    pub fn start(&self, machine: &mut Machine, references: &[Reference]) -> Result<Option<Push>> {
+    pub fn start(&self, machine: &Machine, references: &[Reference]) -> Result<Option<Push>> {
         workflow::push::start(
             machine,
             references,
@@ -50,7 +50,8 @@ impl Publishing {
     }
 }
 
-pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+    let machine = &machine.lazy();
     let Some(push) = arguments.publishing.start(machine, std::slice::from_ref(&arguments.reference))? else {
         return Ok(0);
     };

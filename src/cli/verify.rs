@@ -44,7 +44,7 @@ pub struct Arguments {
     cluster: Cluster,
 }
 
-pub fn execute(machine: &mut Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
+pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let Arguments { quantization, tensor_parallel, runtime, ref cluster, .. } = *arguments;
     let (named, timeout) = (arguments.image.as_deref(), arguments.timeout.map(|timeout| timeout.0));
     let request = Request {

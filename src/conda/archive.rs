@@ -11,6 +11,7 @@ use super::Pin;
 use crate::layer::{TarEntry, clean_path, each_entry};
 use crate::python::Wheel;
 use crate::store::Store;
+use crate::store::key;
 
 const LARGEST_DESCRIPTION: u64 = 128 << 20;
 /// What `info/has_prefix` means where it names none.
@@ -61,10 +62,14 @@ pub(super) fn visit(
     each_entry(zip.content(member.with_context(|| format!("it has no {part} archive"))?.1)?, named)
 }
 
+key! {
+    struct ContentsOf: "contents" => Contents { package: crate::store::Digest }
+}
+
 impl Contents {
     pub fn of(store: &Store, pin: &Pin) -> Result<Self> {
         store
-            .memoize("contents", &pin.sha256, |_| true, || Self::read(store, pin))
+            .memoize(&ContentsOf { package: pin.sha256 }, |_| true, || Self::read(store, pin))
             .with_context(|| format!("{} is not a valid conda package", pin.file))
     }
 

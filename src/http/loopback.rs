@@ -1,15 +1,20 @@
 //! A short-lived HTTP server on the loopback address. uv and apt fetch through one, so that they
 //! get this machine's mirrors, certificates and logins without ever holding a credential.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use hyper::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE};
 
+use super::server::{Responder, Server};
 use crate::store::Digest;
+
+/// Another user's idle connection must not keep the server from ending.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Reply {
     pub status: u16,
@@ -26,6 +31,15 @@ impl Reply {
     pub fn status(status: u16) -> Self {
         Self { status, ..Self::bytes("text/plain", Vec::new()) }
     }
+
+    fn send(self, responder: Responder) -> Result<()> {
+        let mut head = hyper::Response::builder().status(self.status);
+        head = head.header(CONTENT_TYPE, self.content_type).header(CONNECTION, "close");
+        if let Some(length) = self.length {
+            head = head.header(CONTENT_LENGTH, length);
+        }
+        responder.send(head.body(())?, self.body)
+    }
 }
 
 /// Serves `answer` while `client` runs with the server's URL. `answer` gets the path below that
@@ -40,8 +54,8 @@ pub fn serve<T>(
     getrandom::fill(&mut random)?;
     let prefix = format!("/{}/", &Digest::of(random).hex()[..32]);
     let (stopping, first_error) = (AtomicBool::new(false), Mutex::new(None));
-    let respond = |stream: TcpStream| -> Result<()> {
-        let path = request_path(&stream)?;
+    let respond = |request: hyper::Request<bytes::Bytes>, responder| {
+        let path = request.uri().to_string();
         // A client that takes this for its proxy sends a whole URL.
         let reply = path.split_once(&prefix).map_or(Ok(Reply::status(404)), |(_, rest)| answer(rest));
         let reply = reply.unwrap_or_else(|error| {
@@ -51,14 +65,19 @@ pub fn serve<T>(
             // Not a 5xx, which the client would retry.
             Reply::status(424)
         });
-        Ok(write_reply(stream, reply)?)
+        // A client that gets no reply says so itself.
+        reply.send(responder).ok();
+    };
+    let converse = |stream| {
+        let server = Server::new(Some(PATIENCE))?;
+        server.converse(server.adopt(stream)?, &respond).map(drop)
     };
     let result = std::thread::scope(|scope| {
         let stop = Stop { flag: &stopping, address: listener.local_addr()? };
         scope.spawn(|| {
             let open = listener.incoming().take_while(|_| !stopping.load(Ordering::SeqCst));
             for stream in open.flatten() {
-                scope.spawn(|| respond(stream).ok());
+                scope.spawn(|| converse(stream).ok());
             }
         });
         client(&format!("http://{}{}", stop.address, prefix.trim_end_matches('/')))
@@ -77,33 +96,4 @@ impl Drop for Stop<'_> {
         // Wakes the thread that waits for a connection.
         TcpStream::connect(self.address).ok();
     }
-}
-
-fn request_path(mut stream: &TcpStream) -> Result<String> {
-    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let (mut head, mut length) = ([0; 1 << 16], 0);
-    loop {
-        let (count, mut headers) = (stream.read(&mut head[length..])?, [httparse::EMPTY_HEADER; 64]);
-        ensure!(count > 0, "the request is cut short or too long");
-        length += count;
-        let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&head[..length])?.is_complete() {
-            return Ok(request.path.unwrap_or_default().to_owned());
-        }
-    }
-}
-
-fn write_reply(mut stream: TcpStream, mut reply: Reply) -> io::Result<()> {
-    let reason = reqwest::StatusCode::from_u16(reply.status).ok().and_then(|status| status.canonical_reason());
-    let length = reply.length.map(|length| format!("Content-Length: {length}\r\n"));
-    let head = format!(
-        "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: close\r\n{}\r\n",
-        reply.status,
-        reason.unwrap_or("Unknown"),
-        reply.content_type,
-        length.unwrap_or_default()
-    );
-    stream.set_nodelay(true)?;
-    stream.write_all(head.as_bytes())?;
-    io::copy(&mut reply.body, &mut stream).map(drop)
 }

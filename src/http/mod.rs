@@ -4,6 +4,7 @@
 mod download;
 mod guard;
 pub mod loopback;
+pub mod server;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

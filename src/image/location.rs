@@ -30,6 +30,21 @@ pub enum FileForm {
     DockerArchive(PathBuf),
 }
 
+impl Location {
+    /// For one whose path, if it has any, starts at `folder`.
+    pub fn within(&self, folder: &Path) -> Self {
+        match self {
+            Self::File(form) => Self::File(form.at(folder.join(form.path()))),
+            other => other.clone(),
+        }
+    }
+
+    /// Whether it holds only its latest image, so that an earlier one cannot be had from there.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::File(_) | Self::Daemon(_))
+    }
+}
+
 impl FileForm {
     pub fn path(&self) -> &Path {
         let (Self::Layout { folder: path, .. } | Self::OciArchive(path) | Self::DockerArchive(path)) = self;

@@ -133,6 +133,11 @@ impl Image {
         Some(self.setting::<Vec<String>>("Entrypoint")).filter(|words| words != &[""]).unwrap_or_default()
     }
 
+    /// What runs a line of commands.
+    pub fn shell(&self) -> Vec<String> {
+        self.setting::<Option<_>>("Shell").unwrap_or_else(|| ["/bin/sh", "-c"].map(str::to_owned).into())
+    }
+
     /// In seconds since 1970.
     pub fn created(&self) -> Option<u64> {
         self.config["created"].as_str()?.parse::<jiff::Timestamp>().ok()?.as_second().try_into().ok()

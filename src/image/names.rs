@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::store::key;
 use crate::store::{Digest, Store};
 use crate::util::{Problem, text};
 
@@ -22,6 +23,19 @@ pub struct Named {
     pub time: SystemTime,
 }
 
+key! {
+    struct ImageNamed<'a>: "named" => Named { name: &'a str, folder: &'a str }
+}
+key! {
+    struct LatestImage: "latest" => Digest { folder: String }
+}
+key! {
+    pub struct NamedByFirstRelease<'a>: "name" => Digest { name: &'a str }
+}
+key! {
+    struct LatestOfFirstRelease: "last" => Digest { folder: String }
+}
+
 fn key(folder: &Path) -> Result<String> {
     Ok(fs_err::canonicalize(Path::new(".").join(folder))?.to_string_lossy().into_owned())
 }
@@ -30,12 +44,12 @@ fn key(folder: &Path) -> Result<String> {
 pub fn give(store: &Store, name: &str, folder: &Path, digest: Digest) -> Result<()> {
     let (folder, built_from) = (key(folder)?, key(Path::new("."))?);
     let named = Named { name: name.into(), folder, built_from, digest, time: SystemTime::now() };
-    store.remember("named", &(name, &named.folder), &named)
+    store.remember(&ImageNamed { name, folder: &named.folder }, &named)
 }
 
 /// The newest first.
 pub fn all(store: &Store) -> Vec<Named> {
-    let mut all: Vec<Named> = store.recall_all("named");
+    let mut all = store.recall_all::<ImageNamed>();
     all.sort_by_key(|named| std::cmp::Reverse(named.time));
     all
 }
@@ -51,7 +65,7 @@ pub fn in_folder(store: &Store, name: &str, folder: &Path) -> Result<Option<Dige
 /// That of the nearest project around `folder`, or else the only one.
 pub fn seen_from(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
     let all: Vec<_> = all(store).into_iter().filter(|named| named.name == name).collect();
-    let Some(newest) = all.first() else { return Ok(store.recall("name", &name)) };
+    let Some(newest) = all.first() else { return Ok(store.recall(&NamedByFirstRelease { name })) };
     for around in Path::new(&key(folder)?).ancestors() {
         if let Some(digest) = in_folder(store, name, around)? {
             return Ok(Some(digest));
@@ -67,13 +81,13 @@ pub fn seen_from(store: &Store, name: &str, folder: &Path) -> Result<Option<Dige
 
 /// Makes `digest` what a command with no image means in this folder.
 pub fn set_latest(store: &Store, digest: &Digest) -> Result<()> {
-    store.remember("latest", &key(Path::new("."))?, digest)
+    store.remember(&LatestImage { folder: key(Path::new("."))? }, digest)
 }
 
 pub fn latest(store: &Store) -> Result<Option<Digest>> {
-    Ok(store.recall("latest", &key(Path::new("."))?).or(last_of_first_release(store)?))
+    Ok(store.recall(&LatestImage { folder: key(Path::new("."))? }).or(last_of_first_release(store)?))
 }
 
 pub fn last_of_first_release(store: &Store) -> Result<Option<Digest>> {
-    Ok(store.recall("last", &key(Path::new("."))?))
+    Ok(store.recall(&LatestOfFirstRelease { folder: key(Path::new("."))? }))
 }

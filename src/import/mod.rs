@@ -1,6 +1,5 @@
 //! Manifests from what a project already has.
 
-pub mod dockerfile;
 mod draft;
 mod project;
 

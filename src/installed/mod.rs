@@ -12,7 +12,7 @@ use crate::image::Image;
 use crate::layer::Tree;
 use crate::lockfile::{EMBEDDED, Embedded, Lock};
 use crate::machine::Machine;
-use crate::plan::{self, Operation};
+use crate::order::{self, Part};
 use crate::python::PackageName;
 use crate::store::Store;
 
@@ -51,13 +51,13 @@ impl Contents {
         let (store, on_top) = (machine.store, lock_on_top(machine, image)?);
         let own = on_top.as_ref().filter(|embedded| embedded.unknown.is_empty()).map(|embedded| &embedded.lock);
         // Unless a later command may have changed them, the lock says what the layers of its wheels hold.
-        let mut operations = own.map(plan::operations).unwrap_or_default();
-        operations.drain(..operations.iter().rposition(Operation::runs_commands).unwrap_or(0));
-        let tree = tree_without(machine, image, own, &operations)?;
+        let mut parts = own.map(order::parts).unwrap_or_default();
+        parts.drain(..parts.iter().rposition(Part::runs_commands).unwrap_or(0));
+        let tree = tree_without(machine, image, own, &parts)?;
         let mut python = distributions(&tree);
         let mut licences = licences(&tree);
         if let Some(plan) = own.and_then(|lock| lock.pip.as_ref()) {
-            let pins = operations.iter().flat_map(Operation::pins);
+            let pins = parts.iter().flat_map(Part::pins);
             licences.extend(
                 pins.clone().map(|pin| (("pypi", pin.name.to_string(), pin.version.to_string()), pin.license.clone())),
             );
@@ -87,12 +87,12 @@ impl Contents {
     }
 }
 
-/// The files of `image`, which was built from `lock`, less the wheels of `operations`. Those are most of the reading.
-pub fn tree_without(machine: &Machine, image: &Image, lock: Option<&Lock>, operations: &[Operation]) -> Result<Tree> {
+/// The files of `image`, which was built from `lock`, less the wheels of `parts`. Those are most of the reading.
+pub fn tree_without(machine: &Machine, image: &Image, lock: Option<&Lock>, parts: &[Part]) -> Result<Tree> {
     let (base, origins) = (lock.map_or(usize::MAX, |lock| lock.base.layers), image.origins());
     let is_read = |position: &usize| {
         let label = origins[*position].strip_prefix("mlimg: ").filter(|_| *position >= base);
-        label.and_then(|label| plan::installer_of(operations, label)).is_none()
+        label.and_then(|label| order::installer_of(parts, label)).is_none()
     };
     let layers: Vec<_> = (0..image.layers.len()).filter(is_read).map(|position| image.layers[position]).collect();
     Tree::of(machine.store, &layers, machine.workers)

@@ -11,7 +11,7 @@ use crate::layer::Tree;
 use crate::lockfile::{Embedded, Lock};
 use crate::machine::Machine;
 use crate::sandbox::{Job, require_runnable};
-use crate::{installed, plan};
+use crate::{installed, order};
 
 const SHELL: &[&str] = &["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash || exec /bin/sh"];
 
@@ -31,7 +31,7 @@ impl Launch {
         let mut embedded = installed::lock_in(machine.store, &tree)?;
         let on_top = embedded.as_ref().map(|embedded| &embedded.lock);
         if on_top.is_none_or(|lock| lock.user.is_none()) {
-            tree = installed::tree_without(machine, image, on_top, &on_top.map(plan::operations).unwrap_or_default())?;
+            tree = installed::tree_without(machine, image, on_top, &on_top.map(order::parts).unwrap_or_default())?;
             embedded = installed::lock_in(machine.store, &tree)?;
         }
         let lock = embedded.as_ref().map(|embedded| &embedded.lock);

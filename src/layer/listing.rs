@@ -12,6 +12,7 @@ use tar::EntryType;
 
 use super::{Entry, Layer, TarEntry};
 use crate::licence;
+use crate::store::key;
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 
@@ -131,13 +132,22 @@ pub fn clean_path(path: &Path) -> Result<PathBuf> {
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }
 
-fn key(layer: &Layer) -> impl Serialize {
-    (layer.blob.digest, KEPT, LARGEST_DESCRIPTION, "with times")
+key! {
+    struct ListingOf: "listing" => Vec<Listed> {
+        layer: Digest,
+        kept: &'static [&'static str],
+        largest_description: u64,
+        edition: &'static str,
+    }
+}
+
+fn key(layer: &Layer) -> ListingOf {
+    ListingOf { layer: layer.blob.digest, kept: KEPT, largest_description: LARGEST_DESCRIPTION, edition: "with times" }
 }
 
 /// For whoever has written `layer`, and knows what it holds without reading it.
 pub fn note_listing(store: &Store, layer: &Layer, listing: Vec<Listed>) -> Result<()> {
-    store.memoize("listing", &key(layer), |_| true, || Ok(listing)).map(drop)
+    store.memoize(&key(layer), |_| true, || Ok(listing)).map(drop)
 }
 
 /// Visits the entries that a listing has, in its order, each with its path.
@@ -165,7 +175,7 @@ pub fn list(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
     };
     let digest = layer.blob.digest;
     store
-        .memoize("listing", &key(layer), is_whole, || read(store, layer))
+        .memoize(&key(layer), is_whole, || read(store, layer))
         .with_context(|| format!("cannot read the layer {digest}"))
 }
 

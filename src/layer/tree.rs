@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
@@ -9,7 +10,7 @@ use super::{Entry, Kind, Layer, Listed, Shape, Whiteout, list, whiteout};
 use crate::store::Store;
 use crate::util::parallel;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Node {
     pub shape: Shape,
     pub mode: u32,
@@ -18,17 +19,59 @@ pub struct Node {
     pub mtime: u64,
     /// The positions of the layer, and of the entry in its listing, that have its content. Hard links share them.
     pub origin: (u32, u32),
-    pub children: BTreeMap<Box<str>, Node>,
+    pub children: Children,
+}
+
+/// Shared until they change, so that each operation can have a tree of its own.
+#[derive(Debug, Clone, Default)]
+pub struct Children(Option<Arc<Names>>);
+
+type Names = BTreeMap<Box<str>, Node>;
+
+impl Children {
+    fn to_change(&mut self) -> &mut Names {
+        Arc::make_mut(self.0.get_or_insert_default())
+    }
+
+    fn clear(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl std::ops::Deref for Children {
+    type Target = Names;
+
+    fn deref(&self) -> &Names {
+        static NONE: Names = Names::new();
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+}
+
+impl<'a> IntoIterator for &'a Children {
+    type Item = (&'a Box<str>, &'a Node);
+    type IntoIter = std::collections::btree_map::Iter<'a, Box<str>, Node>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
 }
 
 impl Default for Node {
     fn default() -> Self {
-        Self { shape: Shape::Folder, mode: 0o755, uid: 0, gid: 0, mtime: 0, origin: (0, 0), children: BTreeMap::new() }
+        Self {
+            shape: Shape::Folder,
+            mode: 0o755,
+            uid: 0,
+            gid: 0,
+            mtime: 0,
+            origin: (0, 0),
+            children: Children::default(),
+        }
     }
 }
 
 /// Paths given to a tree may start with a slash. Those it returns do not.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Tree {
     root: Node,
     layers: u32,
@@ -83,14 +126,16 @@ impl Tree {
             if node.shape != Shape::Folder {
                 *node = Node::default();
             }
-            node.children.entry(part.into()).or_default()
+            node.children.to_change().entry(part.into()).or_default()
         })
     }
 
     pub fn remove(&mut self, path: &str) {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
-        if let Some(folder) = parts(folder).try_fold(&mut self.root, |node, part| node.children.get_mut(part)) {
-            folder.children.remove(name);
+        if let Some(folder) =
+            parts(folder).try_fold(&mut self.root, |node, part| node.children.to_change().get_mut(part))
+        {
+            folder.children.to_change().remove(name);
         }
     }
 

@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 use url::{Position, Url};
 
 use super::Lock;
+use super::dockerfile::Pins;
+use crate::record::Response;
+use crate::source;
 use crate::store::Digest;
 use crate::util::WebUrl;
 
@@ -46,27 +49,49 @@ impl Masks {
         Self(masks)
     }
 
-    pub fn hide(&self, lock: &mut Lock) -> Result<()> {
-        edit_urls(lock, &|url| self.0.iter().fold(url.to_owned(), |url, (text, mask)| url.replace(text, mask)))
+    fn hidden(&self, url: &str) -> String {
+        self.0.iter().fold(url.to_owned(), |url, (text, mask)| url.replace(text, mask))
     }
 
     /// The mask of another value stays, so its pin matches nothing.
-    pub fn reveal(&self, lock: &mut Lock) -> Result<()> {
-        edit_urls(lock, &|url| self.0.iter().rfold(url.to_owned(), |url, (text, mask)| url.replace(mask, text)))
+    fn revealed(&self, url: &str) -> String {
+        self.0.iter().rfold(url.to_owned(), |url, (text, mask)| url.replace(mask, text))
+    }
+
+    pub fn hide_in_description(&self, lock: &mut Lock) -> Result<()> {
+        let responses = lock.steps.iter_mut().flat_map(|step| &mut step.responses);
+        edit_urls(responses, lock.sources.values_mut(), &|url| self.hidden(url))
+    }
+
+    pub fn hide(&self, pins: Pins) -> Result<Pins> {
+        edit_pins(pins, &|url| self.hidden(url))
+    }
+
+    pub fn reveal(&self, pins: Pins) -> Result<Pins> {
+        edit_pins(pins, &|url| self.revealed(url))
     }
 }
 
-fn edit_urls(lock: &mut Lock, edit: &dyn Fn(&str) -> String) -> Result<()> {
-    for response in lock.steps.iter_mut().flat_map(|step| &mut step.responses) {
+fn edit_pins(mut pins: Pins, edit: &dyn Fn(&str) -> String) -> Result<Pins> {
+    pins.images.iter_mut().for_each(|image| image.name = edit(&image.name));
+    edit_urls(pins.steps.iter_mut().flat_map(|step| &mut step.responses), pins.sources.iter_mut(), edit)?;
+    Ok(pins)
+}
+
+fn edit_urls<'a>(
+    responses: impl Iterator<Item = &'a mut Response>,
+    sources: impl Iterator<Item = &'a mut source::Pin>,
+    edit: &dyn Fn(&str) -> String,
+) -> Result<()> {
+    for response in responses {
         response.request.url = edit(&response.request.url);
         response.headers.values_mut().for_each(|value| *value = edit(value));
     }
-    for (name, pin) in &mut lock.sources {
-        let failed = || format!("cannot keep a build argument out of the address of {name}");
-        pin.url =
-            pin.url.as_ref().map(|url| WebUrl::foreign(&edit(url.url().as_str()))).transpose().with_context(failed)?;
-        pin.git = pin.git.as_ref().map(|remote| edit(&remote.to_string()).parse()).transpose().with_context(failed)?;
+    let failed = "cannot keep a build argument out of the address of an ADD";
+    for pin in sources {
+        pin.url = pin.url.as_ref().map(|url| WebUrl::foreign(&edit(url.url().as_str()))).transpose().context(failed)?;
+        pin.git = pin.git.as_ref().map(|remote| edit(&remote.to_string()).parse()).transpose().context(failed)?;
         pin.rev = pin.rev.as_deref().map(edit);
     }
-    lock.stages_mut().try_for_each(|stage| edit_urls(stage, edit))
+    Ok(())
 }

@@ -1,12 +1,11 @@
-//! The parts of a lock that go into a bundle, an image, and the file beside a Dockerfile.
+//! The parts of a lock that go into a bundle, an image, and the next lock.
 
-use anyhow::Result;
-
-use super::arguments::Masks;
 use super::{Lock, Step};
+use crate::format::Format;
 use crate::image::Location;
-use crate::manifest::ImageSettings;
+use crate::record::{Response, STAND_IN_START};
 use crate::source::{self, Place};
+use crate::store::Store;
 use crate::transfer::Transfer;
 use crate::util::text;
 
@@ -19,12 +18,12 @@ impl Lock {
         let (debs, pins): (Vec<_>, Vec<_>) =
             recipes.chain(lock.steps.iter_mut().map(|step| (&mut step.apt, &mut step.pip))).unzip();
         for plan in debs.into_iter().chain([&mut lock.base.bootstrap, &mut lock.apt]).flatten() {
-            (plan.inputs, plan.snapshot) = (None, None);
+            plan.inputs = None;
+            plan.snapshot = None;
         }
-        pins.into_iter()
-            .chain(lock.pip.as_mut().map(|plan| &mut plan.packages))
-            .flatten()
-            .for_each(|pin| pin.path = None);
+        for pin in pins.into_iter().chain(lock.pip.as_mut().map(|plan| &mut plan.packages)).flatten() {
+            pin.path = None;
+        }
         lock.sources.values_mut().for_each(source::Pin::forget_local_paths);
         for copy in &mut lock.copies {
             copy.from.take_if(|place| matches!(place, Place::Local(_)));
@@ -37,59 +36,58 @@ impl Lock {
     }
 
     /// What the image says of itself.
-    pub fn for_embedding(&self) -> Result<Self> {
+    pub fn for_embedding(&self) -> Self {
         let mut lock = self.portable();
         if self.format.describes_image_alone {
             lock.forget_what_is_not_shipped();
-            Masks::new(&self.arguments, None).hide(&mut lock)?;
         }
-        Ok(lock)
+        lock
     }
 
     fn forget_what_is_not_shipped(&mut self) {
-        self.arguments.clear();
         self.stages.clear();
-        let is_like_docker = self.image.is_like_docker();
+        let rules = self.image.rules;
         for step in &mut self.steps {
-            let shown = |copy: &Transfer| Transfer { to: copy.to.clone(), pack: copy.pack, ..Transfer::default() };
-            let bare = Step { copy: step.copy.as_ref().map(shown), ..step.without_settings() };
-            if is_like_docker {
-                *step = bare;
-            } else {
-                step.run = bare.run;
-                step.command = bare.command;
-            }
+            step.run = step.run.as_deref().map(text::redact);
+            step.command.iter_mut().flatten().for_each(|word| *word = text::redact(word));
             step.kept = None;
             step.proof = None;
+            // Under Docker's rules, the other keys may have the values of build arguments.
+            if rules.is_some() {
+                *step = step.commands_and_responses();
+            }
         }
         self.base.stage.iter_mut().for_each(|base| base.forget_what_is_not_shipped());
     }
 
-    /// What came from outside. The Dockerfile and its arguments tell the rest again.
-    pub fn pins_alone(&self) -> Self {
-        let mut lock = self.clone();
-        let ImageSettings { name, rules, platform, .. } = lock.image;
-        lock.image = ImageSettings { name, rules, platform, ..ImageSettings::default() };
-        lock.arguments.clear();
-        lock.steps = self.steps.iter().filter(|step| step.proof.is_some()).map(Step::without_settings).collect();
-        lock.stages_mut().for_each(|stage| *stage = stage.pins_alone());
-        lock
+    /// Its steps, with those of their responses that a lock of the newest format may have.
+    pub fn steps_to_keep(&self, store: &Store) -> Vec<Step> {
+        let mut steps = self.steps.clone();
+        for step in steps.iter_mut().filter(|_| self.format == Format::SECOND) {
+            step.responses.retain(|response| !was_rewritten(store, response));
+        }
+        steps
     }
 }
 
 impl Step {
-    /// Its commands as they are written, with no login or token, and its pins. No build argument is in these.
-    pub fn without_settings(&self) -> Self {
-        let words = |words: &Vec<String>| words.iter().map(|word| text::redact(word)).collect();
+    fn commands_and_responses(&self) -> Self {
+        let shown = |copy: &Transfer| Transfer { to: copy.to.clone(), pack: copy.pack, ..Transfer::default() };
         Self {
-            run: self.run.as_deref().map(text::redact),
-            command: self.command.as_ref().map(words),
+            run: self.run.clone(),
+            command: self.command.clone(),
+            copy: self.copy.as_ref().map(shown),
             network: self.network,
             secrets: self.secrets.clone(),
-            kept: self.kept,
-            proof: self.proof,
             responses: self.responses.clone(),
             ..Self::empty(self.name.clone())
         }
     }
+}
+
+/// Format 2 put stand-ins into small bodies, for whatever looked like a token.
+fn was_rewritten(store: &Store, response: &Response) -> bool {
+    let small = response.blob().filter(|blob| blob.size < 1 << 20 && store.has(blob));
+    let body = small.and_then(|blob| store.read(&blob.digest).ok()).unwrap_or_default();
+    memchr::memmem::find(&body, STAND_IN_START.as_bytes()).is_some()
 }

@@ -74,7 +74,12 @@ const TRANSFERS: &[(&str, &str)] = &[
 
 fn lock_of(manifest: &Manifest) -> Lock {
     Lock {
-        manifest: Some(ManifestStamp { path: "a.toml".into(), fingerprint: manifest.fingerprint, flags: None }),
+        manifest: Some(ManifestStamp {
+            path: "a.toml".into(),
+            fingerprint: manifest.fingerprint,
+            flags: None,
+            parts: manifest.parts.0.clone(),
+        }),
         sources: manifest.sources.clone(),
         stages: manifest.stages.iter().map(|(name, stage)| (name.clone(), lock_of(stage))).collect(),
         verify: manifest.sections.verify.clone(),

@@ -1,8 +1,10 @@
-//! The lockfile: every choice, and all that a build needs.
+//! Lockfiles. A manifest's has every choice, and all that a build needs. A Dockerfile's is in `dockerfile.rs`.
 
 mod arguments;
 mod changes;
+pub mod dockerfile;
 mod embedded;
+mod file;
 mod forms;
 #[cfg(test)]
 mod freshness_tests;
@@ -17,7 +19,7 @@ mod v1;
 mod v2;
 
 use std::collections::BTreeMap;
-use std::io::Write;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -26,19 +28,49 @@ use serde::{Deserialize, Serialize};
 use crate::accounts::User;
 use crate::format::Format;
 use crate::image::{Location, Platform};
-use crate::manifest::{self, Copy, DockerFlags, ImageName, ImageSettings, Run, Variable, Verify};
+use crate::manifest::{self, Copy, ImageName, ImageSettings, Run, Variable, Verify};
 use crate::source::{self, Name};
 use crate::store::{Blob, Digest};
-use crate::util::{Problem, files, is_default, text};
+use crate::util::{Problem, is_default, text};
 use crate::{apt, conda, model, python};
 pub use arguments::Masks;
 pub use changes::changes;
+use dockerfile::DockerfileLock;
 pub use embedded::{EMBEDDED, Embedded};
+use file::damaged;
 use frozen::Released;
 pub use own_code::OwnCode;
+pub use v2::DockerFlags;
 
 /// Docker stops near 125 layers.
-const DEFAULT_MAX_LAYERS: usize = 120;
+pub const DEFAULT_MAX_LAYERS: usize = 120;
+
+/// What a lockfile may hold. A Dockerfile's of version 2 is as a manifest's.
+#[derive(Clone)]
+pub enum AnyLock {
+    Whole(Box<Lock>),
+    Pins(DockerfileLock),
+}
+
+impl AnyLock {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&path.to_string_lossy(), &text::read(path)?)
+    }
+
+    pub fn parse(origin: &str, content: &str) -> Result<Self> {
+        if file::checked(origin, content)?.contains_key("dockerfile") {
+            return Ok(Self::Pins(text::parse_toml(origin, content).map_err(damaged)?));
+        }
+        Ok(Self::Whole(Lock::parse_checked(origin, content)?.into()))
+    }
+
+    pub fn recorded_blobs(&self) -> Vec<Blob> {
+        match self {
+            Self::Whole(lock) => lock.recorded_blobs(),
+            Self::Pins(lock) => lock.all_pins().recorded_blobs(),
+        }
+    }
+}
 
 /// The working model, which is also the layout of the newest version. A new key is left out while it is unset.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -48,9 +80,7 @@ pub struct Lock {
     version: u32,
     format: Format,
     pub manifest: Option<ManifestStamp>,
-    /// The values of a Dockerfile's build arguments. Of all that is written, only a bundle has them.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub arguments: BTreeMap<String, String>,
+
     /// With its name and platform set, and its variables expanded.
     pub image: ImageSettings,
     pub base: Base,
@@ -83,8 +113,11 @@ pub struct ManifestStamp {
     /// Relative to the lock.
     pub path: PathBuf,
     pub fingerprint: Digest,
-    /// If that is a Dockerfile. The context is relative to the lock.
+    /// If that is a Dockerfile, in version 2.
     pub flags: Option<DockerFlags>,
+    /// A hash of each of its keys and files. They only say what has changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parts: BTreeMap<String, String>,
 }
 
 /// One of `image` with `digest`, `suite` with `bootstrap`, `stage` and `scratch`.
@@ -130,27 +163,15 @@ impl Lock {
         Self { version: format.number, format, image, base, ..Self::default() }
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&path.to_string_lossy(), &text::read(path)?)
+    #[cfg(test)]
+    pub fn parse(origin: &str, content: &str) -> Result<Self> {
+        file::checked(origin, content)?;
+        Self::parse_checked(origin, content)
     }
 
-    pub fn parse(origin: &str, content: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Numbers {
-            version: u32,
-            format: u32,
-        }
-        let damaged =
-            |problem: Problem| problem.hint("restore the lock from version control, or delete it and run `mlimg lock`");
-        // First, so that a lock from the future is not reported key by key.
-        let Numbers { version, format } = text::parse_toml(origin, content).map_err(damaged)?;
-        if version != format || Format::numbered(format).is_none() {
-            let newest = Format::NEWEST.number;
-            let message = format!("{origin} has version {version} and format {format}; this mlimg knows 1 to {newest}");
-            bail!(Problem::usage(message).hint("use a newer mlimg"));
-        }
-        logins::refuse(origin, &text::parse_toml(origin, content)?).map_err(damaged)?;
+    fn parse_checked(origin: &str, content: &str) -> Result<Self> {
         let lock: Self = text::parse_toml(origin, content).map_err(damaged)?;
+        let version = lock.version;
         let base = &lock.base;
         let kinds = [base.digest.is_some(), base.bootstrap.is_some(), base.stage.is_some(), base.scratch];
         if lock.image.name.is_none()
@@ -180,6 +201,18 @@ impl Lock {
             && self.base.stage.iter().zip(&manifest.base).all(|(lock, base)| lock.is_fresh_for(base))
     }
 
+    /// The keys and files of `manifest` that are not as they were locked, as far as the lock can tell.
+    pub fn what_changed(&self, manifest: &manifest::Manifest) -> Vec<String> {
+        let earlier = self.manifest.as_ref().map(|stamp| &stamp.parts).filter(|parts| !parts.is_empty());
+        let mut changed = earlier.map(|parts| manifest.parts.changed_since(parts)).unwrap_or_default();
+        let stages = manifest.stages.iter().filter_map(|(name, stage)| Some((self.stages.get(name)?, stage)));
+        for (lock, stage) in stages.chain(self.base.stage.as_deref().zip(manifest.base.as_deref())) {
+            let inner = lock.what_changed(stage);
+            changed.extend(inner.iter().map(|part| format!("{part} in {}", stage.path.display())));
+        }
+        changed
+    }
+
     pub fn format(&self) -> Format {
         self.format
     }
@@ -191,15 +224,7 @@ impl Lock {
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
-        let content = format!("# Written by `mlimg lock`. Edit the manifest, not this file.\n{}", self.to_toml()?);
-        logins::refuse_tokens(&toml::Table::try_from(self)?)?;
-        files::write_atomically(path, |file| {
-            file.write_all(content.as_bytes())?;
-            if file.metadata()?.is_file() {
-                file.sync_all()?;
-            }
-            Ok(())
-        })
+        file::write(path, "manifest", &self.to_toml()?)
     }
 
     pub fn to_toml(&self) -> Result<String> {
@@ -207,11 +232,6 @@ impl Lock {
             Some(version) => version.write(&toml::Value::try_from(self)?),
             None => Ok(toml::to_string_pretty(self)?),
         }
-    }
-
-    /// Whether its file has only [pins](Self::pins_alone), as a Dockerfile's does from format 3 on.
-    pub fn has_pins_alone(&self) -> bool {
-        self.format.describes_image_alone && self.manifest.as_ref().is_some_and(|stamp| stamp.flags.is_some())
     }
 
     /// Those of its sources and of its base.
@@ -235,11 +255,6 @@ impl Lock {
         let steps = self.with_stages().into_iter().flat_map(|lock| &lock.steps);
         let bodies = steps.clone().flat_map(|step| &step.responses).filter_map(crate::record::Response::blob);
         bodies.chain(steps.filter_map(|step| Some(step.kept?.blob))).collect()
-    }
-
-    /// Whether bash runs the step's commands, through mlimg's own script.
-    pub fn uses_bash(&self, step: &Step) -> bool {
-        step.run.is_some() && step.shell.is_none() && !self.image.is_like_docker()
     }
 
     /// The image's, and all tools'.

@@ -14,11 +14,10 @@ pub fn is_dockerfile(path: &Path) -> bool {
     (name.contains("dockerfile") || name.contains("containerfile")) && !name.ends_with(".toml") && !is_lock(path)
 }
 
-/// Its whole name counts, as in `Dockerfile.gpu.lock`.
+/// Its whole name counts, as in `Dockerfile.gpu.lock`. That has all platforms, but one that has a lock of its own keeps it.
 pub fn of_dockerfile(dockerfile: &Path, platform: Option<Platform>) -> PathBuf {
-    dockerfile.with_added_extension(
-        platform.map_or("lock".to_owned(), |platform| format!("{}.lock", platform.architecture())),
-    )
+    let own = platform.map(|platform| dockerfile.with_added_extension(format!("{}.lock", platform.architecture())));
+    own.filter(|own| own.exists()).unwrap_or_else(|| dockerfile.with_added_extension("lock"))
 }
 
 pub fn of_manifest(manifest: &Path, platform: Option<Platform>) -> PathBuf {

@@ -1,5 +1,33 @@
 //! Version 2, frozen: an image of format 2 holds its lock in exactly these keys, in this order.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::image::Platform;
+use crate::util::is_default;
+
+/// The command line that a Dockerfile was locked with. Its folders are relative to the lock.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DockerFlags {
+    pub context: PathBuf,
+    pub platform: Option<Platform>,
+    pub target: Option<String>,
+    pub base: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: BTreeSet<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub arguments: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub images: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub folders: BTreeMap<String, PathBuf>,
+    #[serde(skip_serializing_if = "is_default")]
+    triggers: BTreeMap<String, Vec<String>>,
+}
+
 /// The keys of a table, by its path. Any other table has the user's own keys, sorted, which a path has as `*`.
 pub fn keys(table: &str) -> Option<&'static str> {
     Some(match table {

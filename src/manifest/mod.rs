@@ -1,6 +1,5 @@
 //! The manifest: what the user wishes for. Reading one needs no network.
 
-pub mod base_values;
 mod conda;
 mod copy;
 #[cfg(test)]
@@ -8,6 +7,7 @@ mod documents;
 mod extends;
 mod image;
 mod named;
+mod parts;
 mod pip;
 mod sections;
 mod source;
@@ -25,7 +25,7 @@ use serde_json::Value;
 
 use crate::accounts::Wish;
 use crate::format::Format;
-use crate::image::Location;
+
 use crate::model;
 use crate::python::Link;
 use crate::source::{self as trees, Name, Place};
@@ -33,12 +33,12 @@ use crate::store::Digest;
 use crate::util::{Problem, files, text};
 pub use copy::Copy;
 pub use image::{Codec, Healthcheck, ImageSettings, Probe, Rules};
+use parts::Parts;
 pub use pip::{BuildSettings, ExtraIndex, Pip, PipInputs};
 pub use sections::{Apt, Base, GpuChecks, Repository, Run, Verify};
 use stages::Reader;
-pub use stages::{DockerFlags, Imported};
 pub use step::{Network, Proof, Provided, Step, Tool};
-pub use values::{ImageName, Port, PythonGlob, Timeout, Variable};
+pub use values::{BASE_VALUE, ImageName, Port, PythonGlob, Timeout, Variable};
 
 /// A test keeps it in step with these types, and sees that every key has a description.
 pub const SCHEMA: &str = include_str!("../../docs/manifest.schema.json");
@@ -90,12 +90,7 @@ impl Sections {
     }
 
     /// Checks the names that sections use of each other, and hashes local files.
-    fn complete(
-        &mut self,
-        folder: &Path,
-        format: Format,
-        lines: &BTreeMap<Name, usize>,
-    ) -> Result<BTreeMap<Name, trees::Pin>> {
+    fn complete(&mut self, folder: &Path, format: Format) -> Result<BTreeMap<Name, trees::Pin>> {
         self.complete_models()?;
         let has_source = |name: &Name| self.source.get(name).with_context(|| format!("there is no [source.{name}]"));
         self.image.check()?;
@@ -108,16 +103,15 @@ impl Sections {
         for step in &mut self.steps {
             let name = step.name.clone();
             ensure!(names.insert(name.clone()), "two steps are named {name}");
-            step.check(self.image.is_like_docker()).map_err(|error| anyhow!("the step {name} {error}"))?;
+            step.check(self.image.rules).map_err(|error| anyhow!("the step {name} {error}"))?;
             let mut complete = || {
                 step.sources.iter().try_for_each(|name| has_source(name).map(drop))?;
                 step.transfers().try_for_each(|transfer| {
                     transfer.source.iter().try_for_each(|name| has_source(name).map(drop))?;
-                    transfer.complete(folder)
+                    transfer.complete(folder, format)
                 })
             };
-            complete()
-                .with_context(|| lines.get(&name).map_or(format!("the step {name}"), |line| format!("line {line}")))?;
+            complete().with_context(|| format!("the step {name}"))?;
         }
         let project = self.pip.project.as_ref().filter(|_| format.follows_project_files).map(|path| folder.join(path));
         for copy in &mut self.copies {
@@ -155,55 +149,40 @@ pub struct Manifest {
     pub sources: BTreeMap<Name, trees::Pin>,
     /// A hash of what the manifest and its files mean, not of how they are spelled.
     pub fingerprint: Digest,
+    pub parts: Parts,
     pub format: Format,
     /// The sources that are images.
     pub stages: BTreeMap<Name, Manifest>,
     /// That of `[base] manifest`.
     pub base: Option<Box<Manifest>>,
-    /// For messages: the Dockerfile's line of each step.
-    pub lines: BTreeMap<Name, usize>,
-    /// The build arguments that one of a Dockerfile's stages inherits, on the assumption that the base has no such variable.
-    pub inherited: BTreeSet<String>,
 }
 
 impl Manifest {
     /// The `format` says which local files an `exclude` leaves out of the fingerprint.
     pub fn read(path: &Path, format: Format) -> Result<Self> {
-        Self::read_with(path, &mut Reader::new(format, &BTreeMap::new()))
-    }
-
-    /// `imported` has the one for `path`, and those that it names.
-    pub fn imported(path: &Path, imported: &BTreeMap<PathBuf, Imported>) -> Result<Self> {
-        Self::read_with(path, &mut Reader::new(Format::NEWEST, imported))
+        Self::read_with(path, &mut Reader::new(format))
     }
 
     fn read_with(path: &Path, reader: &mut Reader) -> Result<Self> {
         reader.enter(path)?;
-        let manifest = match reader.imported.get(path) {
-            Some(Imported { dockerfile, text, lines, inherited }) => {
-                let manifest = Self::of(dockerfile, text::parse_toml("its manifest", text)?, lines.clone(), reader);
-                manifest.map(|manifest| Self { inherited: inherited.clone(), ..manifest })
-            }
-            None => Self::of(path, extends::read(path)?, BTreeMap::new(), reader),
-        };
+        let manifest = Self::of(path, extends::read(path)?, reader);
         reader.leave();
         manifest
     }
 
-    fn of(path: &Path, mut sections: Sections, lines: BTreeMap<Name, usize>, reader: &mut Reader) -> Result<Self> {
-        let (origin, format) = (path.to_string_lossy(), reader.format);
+    fn of(path: &Path, mut sections: Sections, reader: &mut Reader) -> Result<Self> {
+        let origin = path.to_string_lossy();
+        let format = reader.format;
         let folder = files::folder_of(path);
-        let sources = sections
-            .complete(&folder, format, &lines)
-            .map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
+        let sources =
+            sections.complete(&folder, format).map_err(|error| Problem::usage(format!("{origin}: {error:#}")))?;
         let mut stages = BTreeMap::new();
         for (name, source) in &sections.source {
             if let Some(other) = source.manifest() {
                 stages.insert(name.clone(), Self::read_with(&folder.join(other), reader)?);
             } else if let Some(image) = source.image() {
                 let text = format!("base.image = {}\nimage.name = 'image'", toml::Value::from(image.to_string()));
-                stages
-                    .insert(name.clone(), Self::of(path, text::parse_toml(&origin, &text)?, BTreeMap::new(), reader)?);
+                stages.insert(name.clone(), Self::of(path, text::parse_toml(&origin, &text)?, reader)?);
             }
         }
         let base = match &sections.base {
@@ -243,18 +222,12 @@ impl Manifest {
         meaning.sort_all_objects();
         // An empty list clears these two, which is not the same as leaving them out.
         let commands = (&sections.image.entrypoint, &sections.image.cmd);
-        let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder)?))?;
-        Ok(Self {
-            path: path.to_owned(),
-            sections,
-            sources,
-            fingerprint,
-            format,
-            stages,
-            base,
-            lines,
-            inherited: BTreeSet::new(),
-        })
+        let mut parts = Parts::of(&meaning)?;
+        if !keys.is_empty() {
+            parts.add("the files of apt's keys".into(), &keys)?;
+        }
+        let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder, &mut parts)?))?;
+        Ok(Self { path: path.to_owned(), sections, sources, fingerprint, format, stages, base, parts })
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -267,7 +240,7 @@ impl Manifest {
     }
 
     pub fn has_local_base(&self) -> bool {
-        matches!(self.sections.base, Base::Image(Location::File(_) | Location::Daemon(_)))
+        matches!(&self.sections.base, Base::Image(location) if location.is_local())
     }
 }
 

@@ -246,7 +246,7 @@ impl PipInputs {
     }
 
     /// The same for the same requirements in any order, spelling or folder.
-    pub(super) fn key(&self, folder: &Path) -> Result<impl Serialize> {
+    pub(super) fn key(&self, folder: &Path, parts: &mut super::parts::Parts) -> Result<impl Serialize + use<>> {
         let line = |line: &Line| {
             let content = match (line.requirement.local_path(), &line.requirement.project) {
                 (Some(path), None) => Some(Digest::of_file(path).map_err(|error| Problem::usage(error.to_string()))?),
@@ -259,6 +259,16 @@ impl PipInputs {
         };
         let all = &self.requirements;
         let lines = [&all.wanted, &all.constraints, &self.late, &self.overrides];
+        let mut by_origin = BTreeMap::<_, BTreeSet<_>>::new();
+        for (kind, lines) in lines.iter().enumerate() {
+            for one in *lines {
+                by_origin.entry(&one.origin).or_default().insert((kind, line(one)?));
+            }
+        }
+        for (origin, lines) in by_origin {
+            let origin = if origin == Line::MANIFEST { "[pip]" } else { origin };
+            parts.add(format!("the requirements in {origin}"), &lines)?;
+        }
         let lines = lines.iter().map(|lines| lines.iter().map(line).collect::<Result<BTreeSet<_>>>());
         let place = |link: &Link| match link {
             Link::Path(path) => files::relative_to(folder, path).map(Link::Path),
@@ -268,6 +278,10 @@ impl PipInputs {
         let index = all.index.as_ref().map(place).transpose()?;
         let options =
             (index, places(&all.extra_indexes)?, places(&all.find_links)?, all.no_index, all.prereleases, &all.binary);
+        parts.add("pip's indexes and options".into(), &(&options, &all.config_settings, &all.remote))?;
+        if !self.project.meaning.is_empty() {
+            parts.add("the project's pyproject.toml or lock".into(), &self.project.meaning)?;
+        }
         let first = Digest::of_value(&(lines.collect::<Result<Vec<_>>>()?, options))?;
         let files = self.project.locked.iter().filter(|locked| locked.requirement.link.is_some());
         let files = files.map(|locked| line(&Line::new(locked.requirement.clone(), ""))).collect::<Result<Vec<_>>>()?;

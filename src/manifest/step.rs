@@ -1,4 +1,5 @@
-//! `[[step]]`. The manifest has it with the tools that are wished for, the lock with their pins.
+//! The keys of a `[[step]]`, as files have them: the manifest with the tools that are wished for, the lock with their pins.
+//! A build turns them into one of two operations, which have only the fields that they need.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
@@ -7,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::image::Rules;
 use super::values::{Amount, Timeout, Variable};
 use crate::apt::Wanted;
 use crate::layer::Layer;
@@ -121,6 +123,21 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
         self.network.is_some()
     }
 
+    /// Whether `lock` runs it, and pins its result.
+    pub fn is_proven(&self) -> bool {
+        self.is_recorded() || !self.secrets.is_empty()
+    }
+
+    /// Whether bash runs its commands, through mlimg's own script.
+    pub fn uses_bash(&self, rules: Option<Rules>) -> bool {
+        self.run.is_some() && self.shell.is_none() && rules.is_none()
+    }
+
+    /// Whether it copies or mounts files of this source.
+    pub fn takes(&self, source: &Name) -> bool {
+        self.copy.iter().chain(&self.mounts).any(|transfer| transfer.source.as_ref() == Some(source))
+    }
+
     pub fn transfers(&mut self) -> impl Iterator<Item = &mut Transfer> {
         self.copy.iter_mut().chain(&mut self.mounts)
     }
@@ -180,16 +197,15 @@ impl<Apt: Default + PartialEq + Clone, Pip: Default + PartialEq + Clone> Step<Ap
 }
 
 impl Step {
-    pub(super) fn check(&self, is_like_docker: bool) -> Result<()> {
+    pub(super) fn check(&self, rules: Option<Rules>) -> Result<()> {
         let works = [self.run.is_some(), self.command.is_some(), self.copy.is_some()];
         ensure!(works.into_iter().filter(|is_set| *is_set).count() == 1, "takes one of `run`, `command` and `copy`");
         let only_copies = Self { copy: self.copy.clone(), ..Self::empty(self.name.clone()) };
         ensure!(self.copy.is_none() || *self == only_copies, "has `copy`, which takes no other key beside `name`");
         ensure!(self.shell.is_none() || self.run.is_some(), "has `shell` but no `run`");
         ensure!([&self.shell, &self.command].into_iter().flatten().all(|words| !words.is_empty()), "names no program");
-        let uses_bash = self.run.is_some() && self.shell.is_none() && !is_like_docker;
         ensure!(
-            uses_bash || self.makes_a_layer(),
+            self.uses_bash(rules) || self.makes_a_layer(),
             "has `wheels` or `outputs`, which need `run` with mlimg's own shell"
         );
         ensure!(

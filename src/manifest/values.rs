@@ -21,8 +21,11 @@ checked_text!(Module, "a module's name, such as `torch.nn`", |text| {
 });
 checked_text!(Word, "one word", |text| !text.is_empty() && !text.contains(char::is_whitespace));
 
+/// Under Docker's rules, only a text that starts so has a meaning in a value.
+pub const BASE_VALUE: &str = "${base.";
+
 checked_text!(Folder, "an absolute path without colons", |text| {
-    text.parse::<crate::util::AbsolutePath>().is_ok() || text.starts_with(super::base_values::START)
+    text.parse::<crate::util::AbsolutePath>().is_ok() || text.starts_with(BASE_VALUE)
 });
 checked_text!(Signal, "a signal's name or number, such as \"SIGINT\"", |text| {
     text.chars().all(|c| c.is_ascii_alphanumeric() || "+-".contains(c))

@@ -14,6 +14,7 @@ use crate::format::Format;
 use crate::http::{Download, Joined};
 use crate::layer::{self, Compression, END_OF_ARCHIVE, Entry, Kind, Layer, Listed, padding};
 use crate::machine::Machine;
+use crate::store::key;
 use crate::store::{Blob, BlobHasher, Digest, PARALLEL_TRANSFERS, Store, Supplier};
 use crate::util::parallel;
 
@@ -32,7 +33,9 @@ struct Packed {
     crcs: Vec<u32>,
 }
 
-const MEMO: &str = "shards";
+key! {
+    struct LayerOfShards: "shards" => Packed { headers_and_hashes: Digest }
+}
 
 impl Shards {
     pub fn new(machine: &Machine, pin: &Pin, files: &[&File]) -> Result<Self> {
@@ -47,6 +50,10 @@ impl Shards {
         ))
     }
 
+    fn memo(&self) -> LayerOfShards {
+        LayerOfShards { headers_and_hashes: self.key() }
+    }
+
     /// Whether the store or the shared cache has the layer. A push may need only its digest.
     fn is_at_hand(&self, machine: &Machine, packed: &Packed) -> bool {
         if machine.is_lazy && !machine.store.has(&packed.blob) {
@@ -58,14 +65,14 @@ impl Shards {
     /// How much is still to be downloaded. It is 0 only if the layer is at hand.
     pub fn missing(&self, machine: &Machine) -> u64 {
         let (store, key) = (machine.store, self.key());
-        let known = store.look_up(MEMO, &key, |it| self.is_at_hand(machine, it)).unwrap_or(None);
+        let known = store.look_up(&self.memo(), |it| self.is_at_hand(machine, it)).unwrap_or(None);
         let size = self.files.iter().fold(0u64, |sum, (_, file)| sum.saturating_add(file.size));
         known.map_or_else(|| size.saturating_sub(Joined::left_over(store, &key)).max(1), |_| 0)
     }
 
     pub fn layer(&self, machine: &Machine) -> Result<Layer> {
         let store = machine.store;
-        let packed = store.memoize(MEMO, &self.key(), |it| self.is_at_hand(machine, it), || self.download(store))?;
+        let packed = store.memoize(&self.memo(), |it| self.is_at_hand(machine, it), || self.download(store))?;
         let Packed { blob, crcs } = packed;
         let layer = Layer { blob, diff_id: blob.digest, compression: Compression::None, is_own: true };
         let listing = self.files.iter().zip(crcs).map(|((entry, _), crc)| Listed::of_file(entry, crc));
@@ -75,9 +82,7 @@ impl Shards {
     fn download(&self, store: &Store) -> Result<Packed> {
         let (mut joined, mut crcs) = (Joined::open(store, &self.key())?, Vec::new());
         // Another process may have been at it.
-        if let Some(packed) =
-            store.recall::<Packed>(MEMO, &self.key()).filter(|it| store.find(&it.blob.digest) == Some(it.blob))
-        {
+        if let Some(packed) = store.recall(&self.memo()).filter(|it| store.find(&it.blob.digest) == Some(it.blob)) {
             return joined.discard().map(|()| packed);
         }
         for (entry, file) in &self.files {
@@ -89,7 +94,7 @@ impl Shards {
         joined.write(&END_OF_ARCHIVE)?;
         joined.commit(|blob| {
             let packed = Packed { blob, crcs };
-            store.remember(MEMO, &self.key(), &packed).map(|()| packed)
+            store.remember(&self.memo(), &packed).map(|()| packed)
         })
     }
 
@@ -113,7 +118,7 @@ impl Shards {
             "{} does not hold the locked weights",
             blob.digest
         );
-        store.remember(MEMO, &self.key(), &Packed { blob, crcs })
+        store.remember(&self.memo(), &Packed { blob, crcs })
     }
 }
 

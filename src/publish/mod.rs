@@ -1,6 +1,5 @@
-//! Publishing: pushes with their attestations, bundles and squashfs files.
+//! Publishing: pushes with their attestations, and squashfs files.
 
-pub mod bundle;
 mod enroot;
 mod provenance;
 pub mod sbom;

@@ -13,6 +13,7 @@ use crate::image::Image;
 use crate::layer::{self, Layer, Tree};
 use crate::machine::Machine;
 use crate::sandbox::Job;
+use crate::store::key;
 use crate::store::{Blob, Digest, Store};
 
 /// One wheel's bytecode, kept in one blob.
@@ -36,6 +37,22 @@ pub struct Compiler<'a> {
     pub identity: Digest,
 }
 
+key! {
+    /// A hash of the files that the interpreter loads.
+    struct InterpreterFiles<'a>: "interpreter" => Digest { layers: &'a [Layer], probe: &'a Job }
+}
+key! {
+    struct BytecodeOf<'a>: "bytecode" => Blob {
+        interpreter: Digest,
+        scheme: &'a Scheme,
+        wheel: Blob,
+        sources: Vec<&'a str>,
+    }
+}
+key! {
+    struct FileHashes<'a>: "file-hashes" => BTreeMap<String, Digest> { layer: Digest, paths: &'a BTreeSet<String> }
+}
+
 impl<'a> Compiler<'a> {
     /// The layers of `image` above `top` have only wheels and weights.
     pub fn new(
@@ -56,7 +73,7 @@ impl<'a> Compiler<'a> {
             let named = said.lines().skip(1).chain([scheme.executable.as_str(), "/etc/ld.so.preload"]);
             Digest::of_value(&(&said, hashes(machine.store, layers, tree, named)?))
         };
-        let files: Digest = machine.store.memoize("interpreter", &(layers, &probe), |_| true, ask)?;
+        let files: Digest = machine.store.memoize(&InterpreterFiles { layers, probe: &probe }, |_| true, ask)?;
         let loading = ["LD_PRELOAD", "LD_AUDIT", "PYTHONHOME"].map(|name| job.environment.get(name));
         let identity = Digest::of_value(&(files, loading, Job::new(&job.command)))?;
         Ok(Self { machine, layers, job, scheme, identity })
@@ -86,9 +103,10 @@ impl<'a> Compiler<'a> {
             let output = machine.sandbox.collect(layers, job, input.into(), None)?.0.require("compiling bytecode")?;
             machine.store.put(output.stdout)
         };
-        let key = (identity, scheme, layout.wheel, sources.iter().map(|file| &file.logical).collect::<Vec<_>>());
+        let paths = sources.iter().map(|file| file.logical.as_str()).collect();
+        let key = BytecodeOf { interpreter: *identity, scheme, wheel: layout.wheel, sources: paths };
         let is_usable = |pack: &Blob| machine.reuses_results && machine.store.has(pack);
-        let digest = machine.store.memoize("bytecode", &key, is_usable, compile)?.digest;
+        let digest = machine.store.memoize(&key, is_usable, compile)?.digest;
         let pack = machine.store.open_blob(&digest)?;
 
         let (mut files, mut offset) = (Vec::new(), 0);
@@ -142,7 +160,7 @@ fn hashes<'a>(
             Ok(found)
         };
         if !here.is_empty() {
-            all.append(&mut store.memoize("file-hashes", &(layer.blob.digest, &here), |_| true, read)?);
+            all.append(&mut store.memoize(&FileHashes { layer: layer.blob.digest, paths: &here }, |_| true, read)?);
         }
     }
     Ok(all)

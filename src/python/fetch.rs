@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
 
@@ -16,7 +16,7 @@ use crate::util::{Problem, WebUrl, held, parallel};
 
 pub struct Fetcher<'a> {
     pub indexes: Indexes<'a>,
-    sources: &'a Sources,
+    sources: Arc<Sources>,
     /// The lock's.
     folder: &'a Path,
     located: Mutex<HashMap<Digest, WebUrl>>,
@@ -27,7 +27,7 @@ fn remedy(pin: &Pin) -> String {
 }
 
 impl<'a> Fetcher<'a> {
-    pub fn new(machine: &'a Machine<'a>, sources: &'a Sources, folder: &'a Path) -> Self {
+    pub fn new(machine: &'a Machine<'a>, sources: Arc<Sources>, folder: &'a Path) -> Self {
         Self { indexes: Indexes::new(machine), sources, folder, located: Mutex::default() }
     }
 

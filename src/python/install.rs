@@ -12,10 +12,24 @@ use super::layout::Content;
 use super::{Fetcher, Layout, Outline, Pin, Scheme, Wheel};
 use crate::format::Format;
 use crate::layer::{self, Entry, Kind, Layer, LayerWriter, Listed, Shape, Tree};
-use crate::store::{Digest, PARALLEL_TRANSFERS, Run};
+use crate::store::{Blob, Digest, Hashed, Key, PARALLEL_TRANSFERS, Run, key};
 use crate::util::{parallel, progress::Task};
 
-const MEMO: &str = "wheels";
+key! {
+    struct LayerOfWheels<'a>: "wheels" => Layer {
+        format: String,
+        scheme: &'a Scheme,
+        /// Only if a file is compiled.
+        interpreter: Option<Digest>,
+        /// Each with its outline's hash, and the files that it yields to other wheels.
+        wheels: Vec<(&'a super::PackageName, Blob, Digest, &'a Vec<String>)>,
+        /// The real paths of those of their folders that lie behind links.
+        moved: BTreeMap<String, String>,
+        /// Those that are not as a new one would be: whether each is a folder, its mode and its owners.
+        unusual: BTreeMap<String, (bool, u32, u32, u32)>,
+    }
+}
+
 /// Small wheels have most of the code to compile, which keeps the cores busy while the large ones arrive.
 const FETCHED_FIRST_BELOW: u64 = 64 << 20;
 
@@ -50,7 +64,8 @@ impl Installer<'_> {
         let mut known = parallel::map(PARALLEL_TRANSFERS, groups, |group| {
             let key = self.key(group)?;
             let is_usable = |layer: &Layer| machine.reuses_results && store.has(&layer.blob);
-            Ok((key, store.look_up(MEMO, &key, is_usable)?.inspect(&done)))
+            let found = store.look_up(&key, is_usable)?.inspect(&done);
+            Ok((key, found))
         })?;
         let mut missing = Vec::from_iter((0..groups.len()).filter(|position| known[*position].1.is_none()));
         let size = |position: &usize| groups[*position].wheels.iter().map(|(_, it)| it.wheel.size).sum::<u64>();
@@ -71,7 +86,7 @@ impl Installer<'_> {
                 let check =
                     || group.wheels.iter().try_for_each(|(_, it)| store.checked_path(&it.wheel.digest).map(drop));
                 store.gather(group.wheels.iter().map(|(_, layout)| layout.wheel))?;
-                store.keep(MEMO, &known[*position].0, parallel::beside(check, || self.write(group))?).inspect(&done)
+                store.keep(&known[*position].0, parallel::beside(check, || self.write(group))?).inspect(&done)
             }),
         )?;
         missing.into_iter().zip(made).for_each(|(position, layer)| known[position].1 = Some(layer));
@@ -79,7 +94,7 @@ impl Installer<'_> {
     }
 
     /// Of the image below, a layer depends only on the interpreter, and on those of its folders that are not as new ones would be.
-    fn key(&self, group: &Group) -> Result<Digest> {
+    fn key<'k>(&'k self, group: &'k Group) -> Result<Hashed<LayerOfWheels<'k>>> {
         let (mut folders, mut compiler) = (BTreeSet::new(), None);
         for (_, layout) in &group.wheels {
             for path in layout.files.values().map(|file| &file.logical).chain([&layout.record_path]) {
@@ -107,7 +122,8 @@ impl Installer<'_> {
             }
         }
         let wheels = Vec::from_iter(group.wheels.iter().map(|(_, it)| (&it.name, it.wheel, it.outline, &it.yielded)));
-        Digest::of_value(&(self.format.key(), self.scheme, compiler, wheels, moved, unusual))
+        LayerOfWheels { format: self.format.key(), scheme: self.scheme, interpreter: compiler, wheels, moved, unusual }
+            .hashed()
     }
 
     fn write(&self, group: &Group) -> Result<Layer> {

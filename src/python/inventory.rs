@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::tags::Abi;
 use super::{ExtraName, Metadata, PackageName, Requirement, Version};
 use crate::image::Image;
+use crate::layer::Layer;
 use crate::machine::Machine;
 use crate::sandbox::{Job, Output};
+use crate::store::key;
 use crate::util::{Problem, text};
 
 const SCRIPT: &str = include_str!("inventory.py");
@@ -75,13 +77,24 @@ pub fn python_job(image: &Image) -> Job {
     Job::new([""]).with_variables(image.environment().into_iter().filter(|(name, _)| is_search_path(name)))
 }
 
+key! {
+    struct InventoryOf<'a>: "python" => Inventory {
+        layers: &'a [Layer],
+        variables: &'a BTreeMap<String, String>,
+        python: &'a str,
+        script: &'a str,
+    }
+}
+key! {
+    struct ImportProof<'a>: "importable" => () { layers: &'a [Layer], job: &'a Job }
+}
+
 impl Inventory {
     /// Asks `python` in `image`, or remembers its answer.
     pub fn of(machine: &Machine, image: &Image, python: &str) -> Result<Self> {
         let job = python_job(image);
-        let key = (&image.layers, &job.environment, python, SCRIPT);
+        let key = InventoryOf { layers: &image.layers, variables: &job.environment, python, script: SCRIPT };
         machine.store.memoize(
-            "python",
             &key,
             |_| true,
             || Self::ask(python, |command| machine.sandbox.output(&image.layers, &job.running(command))),
@@ -105,7 +118,7 @@ for number, folder in enumerate(sys.argv[1:]):
             }
             Ok(())
         };
-        machine.store.memoize("importable", &(&image.layers, &job), |()| true, prove)
+        machine.store.memoize(&ImportProof { layers: &image.layers, job: &job }, |()| true, prove)
     }
 
     pub fn ask(python: &str, run: impl FnOnce([&str; 5]) -> Result<Output>) -> Result<Self> {

@@ -12,10 +12,13 @@ use serde::{Deserialize, Serialize};
 use super::index::PackageFile;
 use super::{Link, Metadata, Wheel, remote_zip};
 use crate::machine::Machine;
+use crate::store::key;
 use crate::store::{Blob, Digest, Store};
 use crate::util::{Problem, WebUrl};
 
-const MEMO: &str = "outline";
+key! {
+    struct OutlineOf: "outline" => Outline { wheel: Digest }
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Outline {
@@ -82,14 +85,14 @@ impl Outline {
 
     /// Of a wheel that the store has.
     pub fn stored(store: &Store, digest: &Digest) -> Result<Self> {
-        store.memoize(MEMO, digest, |_| true, || Self::read_checked(store, digest))
+        store.memoize(&OutlineOf { wheel: *digest }, |_| true, || Self::read_checked(store, digest))
     }
 
     /// If the store or the shared cache has it, or the store has the wheel.
     pub fn known(store: &Store, digest: &Digest) -> Result<Option<Self>> {
-        match store.look_up(MEMO, digest, |_| true)? {
+        match store.look_up(&OutlineOf { wheel: *digest }, |_| true)? {
             None if store.find(digest).is_some() => {
-                store.keep(MEMO, digest, Self::read_checked(store, digest)?).map(Some)
+                store.keep(&OutlineOf { wheel: *digest }, Self::read_checked(store, digest)?).map(Some)
             }
             known => Ok(known),
         }
@@ -100,7 +103,7 @@ impl Outline {
         let read = remote_zip::open(&machine.http, url, size)
             .and_then(|(wheel, size)| Self::read(size, &wheel))
             .inspect_err(|error| tracing::debug!("{} is not read by ranges: {error:#}", url.file_name()));
-        read.ok().map(|outline| machine.store.keep(MEMO, &digest, outline)).transpose()
+        read.ok().map(|outline| machine.store.keep(&OutlineOf { wheel: digest }, outline)).transpose()
     }
 
     /// With the wheel's hash and size.
@@ -122,7 +125,7 @@ impl Outline {
         let real = Self::read_stored(store, digest)?;
         if real.sum != *sum {
             store.checked_path(digest)?;
-            store.remember(MEMO, digest, &real)?;
+            store.remember(&OutlineOf { wheel: *digest }, &real)?;
             let problem = Problem::failed("its server sent other bytes for parts of it than for the whole file");
             bail!(
                 problem.hint("the lock may rest on those; run `mlimg lock MANIFEST --upgrade NAME` for this package")

@@ -9,8 +9,14 @@ use super::response::{Asked, Response};
 use super::upstream::{Outgoing, Redirects};
 use crate::http::{Download, successful};
 use crate::machine::Machine;
+use crate::store::key;
 use crate::store::{Blob, PARALLEL_TRANSFERS, Store};
 use crate::util::{Problem, WebUrl, parallel};
+
+key! {
+    /// The shared cache takes the blobs that a result names.
+    struct Bodies<'a>: "responses" => Vec<Blob> { blobs: &'a [Blob] }
+}
 
 fn blobs_of(responses: &[Response]) -> Vec<Blob> {
     responses.iter().filter_map(Response::blob).collect()
@@ -23,9 +29,9 @@ pub fn share(store: &Store, responses: &[Response]) -> Result<()> {
     if blobs.is_empty() || !store.shares_results() {
         return Ok(());
     }
-    let found = store.look_up("responses", &blobs, |known: &Vec<Blob>| *known == blobs && is_stored())?;
+    let found = store.look_up(&Bodies { blobs: &blobs }, |known| *known == blobs && is_stored())?;
     if found.is_none() && is_stored() {
-        store.keep("responses", &blobs, &blobs)?;
+        store.keep(&Bodies { blobs: &blobs }, blobs.clone())?;
     }
     Ok(())
 }

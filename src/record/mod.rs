@@ -16,7 +16,7 @@ mod wire;
 
 pub use bodies::{fetch_ahead, fetch_all, share};
 pub use clients::settings_files;
-pub use response::Response;
+pub use response::{Asked, Response};
 pub use secrets::{STAND_IN_START, Secrets, stand_in};
 pub use server::{Access, serve};
 pub use tape::{Mode, Tape};

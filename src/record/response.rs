@@ -75,6 +75,18 @@ impl Asked {
         Self { url: without_token_in_path(&self.url), ..self.clone() }
     }
 
+    pub fn is_head(&self) -> bool {
+        self.method == "HEAD"
+    }
+
+    pub fn as_get(&self) -> Self {
+        Self { method: "GET".into(), ..self.clone() }
+    }
+
+    pub fn as_head(&self) -> Self {
+        Self { method: "HEAD".into(), ..self.clone() }
+    }
+
     /// Whether only the step can tell the whole URL.
     pub fn has_hidden_parts(&self) -> bool {
         [&format!("={HIDDEN}"), &format!("/t/{HIDDEN}"), STAND_IN_START].iter().any(|sign| self.url.contains(sign))

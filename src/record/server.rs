@@ -1,20 +1,24 @@
 //! The proxy's connections. Its port is in the sandbox's own network, so nothing else can reach it.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::thread::Scope;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use reqwest::Method;
+use rustls::AlertDescription;
 use rustls::server::Acceptor;
-use rustls::{AlertDescription, StreamOwned};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio_rustls::LazyConfigAcceptor;
 use url::Url;
 
 use super::authority::Authority;
 use super::tape::Tape;
 use super::wire::Request;
+use crate::http::server::{Malformed, Responder, Server};
 use crate::sandbox::{self, Certificate, HostPorts, Port};
 use crate::util::Problem;
 
@@ -78,7 +82,6 @@ impl Proxy<'_, '_> {
     }
 
     fn accept(&self, stream: TcpStream) -> Result<()> {
-        stream.set_nodelay(true)?;
         let origin = sandbox::destination(&stream)?.map_or(Origin::InRequest, Origin::Intercepted);
         self.converse(stream, origin)
     }
@@ -100,14 +103,17 @@ impl Proxy<'_, '_> {
                 self.refuse_protocol(origin);
                 Ok(())
             }
-            _ => {
-                let mut plain = BufReader::new(stream);
-                let Some(address) = self.answer_all(&mut plain, "http", origin)? else { return Ok(()) };
-                let mut stream = plain.into_inner();
-                stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
-                self.converse(stream, Origin::Tunnel(&address))
-            }
+            _ => self.converse_plainly(stream, origin),
         }
+    }
+
+    fn converse_plainly(&self, stream: TcpStream, origin: Origin) -> Result<()> {
+        let server = Server::new(None)?;
+        let (stream, tunnel) = self.answer_all(&server, server.adopt(stream)?, "http", origin)?;
+        let Some(address) = tunnel else { return Ok(()) };
+        let stream = stream.into_std()?;
+        stream.set_nonblocking(false)?;
+        self.converse(stream, Origin::Tunnel(&address))
     }
 
     /// In Docker such a connection would have worked, so a step that does without it makes another image.
@@ -123,30 +129,19 @@ impl Proxy<'_, '_> {
         self.tape.refuse(problem.hint("only HTTP and HTTPS can be recorded; use an https:// address").into());
     }
 
-    fn converse_securely(&self, mut stream: TcpStream, origin: Origin) -> Result<()> {
-        let mut acceptor = Acceptor::default();
-        let accepted = loop {
-            if acceptor.read_tls(&mut stream)? == 0 {
-                return Ok(());
-            }
-            if let Some(accepted) = acceptor.accept().map_err(|(error, _)| error)? {
-                break accepted;
-            }
-        };
+    fn converse_securely(&self, stream: TcpStream, origin: Origin) -> Result<()> {
+        let server = Server::new(None)?;
+        let accepted = server.wait_for(LazyConfigAcceptor::new(Acceptor::default(), server.adopt(stream)?))?;
         let host = match (accepted.client_hello().server_name(), origin) {
             (Some(name), _) => name.to_owned(),
             (None, Origin::Intercepted(address)) => address.ip().to_string(),
             (None, Origin::Tunnel(address)) => address.rsplit_once(':').context("no port")?.0.replace(['[', ']'], ""),
             (None, Origin::InRequest) => bail!("a TLS handshake names no host"),
         };
-        let mut connection = accepted.into_connection(self.authority.pose_as(&host)?).map_err(|(error, _)| error)?;
-        while connection.is_handshaking() {
-            connection.complete_io(&mut stream).inspect_err(|error| self.refuse_distrust(&host, error))?;
-        }
-        let mut secure = BufReader::new(StreamOwned::new(connection, stream));
-        self.answer_all(&mut secure, "https", origin)?;
-        secure.get_mut().conn.send_close_notify();
-        Ok(secure.get_mut().flush()?)
+        let handshake = accepted.into_stream(self.authority.pose_as(&host)?);
+        let secure = server.wait_for(handshake).inspect_err(|error| self.refuse_distrust(&host, error))?;
+        let (mut secure, _) = self.answer_all(&server, secure, "https", origin)?;
+        Ok(server.wait_for(secure.shutdown())?)
     }
 
     fn refuse_distrust(&self, host: &str, error: &io::Error) {
@@ -160,29 +155,40 @@ impl Proxy<'_, '_> {
     }
 
     /// Until the client has done, or asks for a tunnel, whose address is returned.
-    fn answer_all(
+    fn answer_all<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        stream: &mut BufReader<impl Read + Write>,
+        server: &Server,
+        stream: S,
         scheme: &str,
         origin: Origin,
-    ) -> Result<Option<String>> {
-        loop {
-            let request = Request::read(stream).inspect_err(|error| {
-                if !error.is::<io::Error>() {
-                    self.tape.refuse(Problem::failed(format!("it sent what cannot be recorded: {error:#}")).into());
-                }
-            })?;
-            let Some(request) = request else { return Ok(None) };
+    ) -> Result<(S, Option<String>)> {
+        let tunnel = OnceLock::new();
+        let answer = |request, client: Responder| {
+            let request = Request::decode(request).inspect_err(|error| self.refuse_request(error))?;
             if request.method == Method::CONNECT {
-                return Ok(Some(request.target));
+                tunnel.get_or_init(|| request.target);
+                return client.send(hyper::Response::new(()), io::empty());
             }
-            self.tape.answer(self.scope, &request, &url_of(&request, scheme, origin)?, stream.get_mut())?;
-            stream.get_mut().flush()?;
+            self.tape.answer(self.scope, &request, &url_of(&request, scheme, origin)?, client)
+        };
+        let ended = server.converse(stream, &|request, client| {
+            if let Err(error) = answer(request, client) {
+                tracing::debug!("a request to the proxy got no answer: {error:#}");
+            }
             self.end_job_if_refused();
-            if !request.keeps_alive {
-                return Ok(None);
+        });
+        match ended {
+            Ok(stream) => Ok((stream, tunnel.into_inner())),
+            Err(error) if error.is::<Malformed>() => {
+                self.refuse_request(&error);
+                Err(error)
             }
+            Err(error) => Err(error),
         }
+    }
+
+    fn refuse_request(&self, error: &anyhow::Error) {
+        self.tape.refuse(Problem::failed(format!("it sent what cannot be recorded: {error:#}")).into());
     }
 }
 

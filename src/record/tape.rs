@@ -1,9 +1,9 @@
 //! Answers one run's requests: from the known responses, or by recording new ones.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{Cursor, Seek, SeekFrom, Write};
+use std::io::{Cursor, Seek, SeekFrom};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Scope;
 
 use anyhow::{Context, Result, bail};
@@ -20,6 +20,7 @@ use super::tokens::Service;
 use super::upstream::{Outgoing, is_loopback};
 use super::wire::{Head, Request};
 use crate::format::Format;
+use crate::http::server::Responder;
 use crate::machine::Machine;
 use crate::sandbox::HostPorts;
 use crate::util::{Problem, held, text};
@@ -53,6 +54,8 @@ pub struct Tape<'a> {
     may_be_outdated: AtomicBool,
     /// The first thing that fails the step, however its program takes it.
     refusal: Mutex<Option<anyhow::Error>>,
+    /// In a replay, the first request that has no response.
+    unknown: OnceLock<Asked>,
 }
 
 impl<'a> Tape<'a> {
@@ -67,6 +70,7 @@ impl<'a> Tape<'a> {
             asked: Mutex::default(),
             may_be_outdated: false.into(),
             refusal: Mutex::default(),
+            unknown: OnceLock::new(),
         }
     }
 
@@ -102,6 +106,10 @@ impl<'a> Tape<'a> {
     /// Whether the step may do better if none of the known responses is used.
     pub fn may_be_outdated(&self) -> bool {
         self.may_be_outdated.load(Ordering::Relaxed)
+    }
+
+    pub fn first_unknown(&self) -> Option<&Asked> {
+        self.unknown.get()
     }
 
     pub(super) fn refuse(&self, error: anyhow::Error) {
@@ -142,7 +150,7 @@ impl<'a> Tape<'a> {
         scope: &'scope Scope<'scope, '_>,
         request: &Request,
         url: &Url,
-        client: &mut dyn Write,
+        client: Responder,
     ) -> Result<()> {
         if let Some(token) = text::token_in_path(url.as_str()) {
             held(&self.recorder.secrets).add_token_of_path(token, mask_of(token));
@@ -204,8 +212,8 @@ impl<'a> Tape<'a> {
 
     fn known(&self, asked: &Asked) -> Option<Response> {
         // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
-        let is_head = asked.method == Method::HEAD.as_str();
-        let whole = || self.known.get(&Asked { method: Method::GET.to_string(), ..asked.clone() }).filter(|_| is_head);
+        let is_head = asked.is_head();
+        let whole = || self.known.get(&asked.as_get()).filter(|_| is_head);
         let known = self.known.get(asked).or_else(whole)?;
         self.may_be_outdated.store(true, Ordering::Relaxed);
         self.recorder.note_realm(known);
@@ -232,6 +240,7 @@ impl<'a> Tape<'a> {
         asked: Asked,
     ) -> Result<Arc<Arrival>> {
         if self.mode == Mode::Replaying {
+            self.unknown.get_or_init(|| asked.clone());
             let hint = "a step must ask the same on every run, whatever the time, the CPU or a random number says; \
                         if this is a program's telemetry or its check for updates, turn that off";
             bail!(Problem::failed(format!("it asked for {asked}, which was not recorded")).hint(hint));
@@ -276,7 +285,7 @@ impl<'a> Tape<'a> {
         self.head(response.status, &response.headers, length)
     }
 
-    fn send_stored(&self, request: &Request, response: &Response, client: &mut dyn Write) -> Result<()> {
+    fn send_stored(&self, request: &Request, response: &Response, client: Responder) -> Result<()> {
         let store = self.machine().store;
         let Some(blob) = response.blob().filter(|blob| response.is_success() || store.has(blob)) else {
             let length = if request.method == Method::HEAD { response.size } else { Some(0) };

@@ -15,15 +15,20 @@ use oci_spec::distribution::Reference;
 
 use crate::http::Http;
 use crate::image::Origin;
+use crate::store::key;
 use crate::store::{Blob, Digest, Store, Supplier};
 pub use cache::Cache;
 pub use destination::{Artifact, Destination};
 use endpoint::Endpoint;
 pub use endpoint::Rejected;
 
+key! {
+    struct RepositoriesWith: "seen" => Vec<String> { blob: Digest }
+}
+
 /// The repositories in which this machine has seen a blob, the latest first.
 fn known_repositories(store: &Store, blob: &Blob) -> Vec<String> {
-    store.recall("seen", &blob.digest).unwrap_or_default()
+    store.recall(&RepositoriesWith { blob: blob.digest }).unwrap_or_default()
 }
 
 fn note_repository(store: &Store, blob: &Blob, endpoint: &Endpoint) -> Result<()> {
@@ -31,7 +36,7 @@ fn note_repository(store: &Store, blob: &Blob, endpoint: &Endpoint) -> Result<()
     places.retain(|other| *other != place);
     places.insert(0, place);
     places.truncate(8);
-    store.remember("seen", &blob.digest, &places)
+    store.remember(&RepositoriesWith { blob: blob.digest }, &places)
 }
 
 /// The same content in several repositories, in the order to try them.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 
 use super::Locker;
-use crate::assemble::Assembly;
 use crate::conda::{self, Channel, Contents, Environment, Pin, Plan, Request};
+use crate::execute::Assembly;
 use crate::image::Platform;
 use crate::layer;
 use crate::python::Version;
@@ -195,7 +195,7 @@ fn first_variables(assembly: &Assembly, prefix: &AbsolutePath, file: Environment
 }
 
 /// Adds what the packages' activation sets, since a container runs no such script. `assembly` has the packages.
-pub(super) fn activate(assembly: &mut Assembly, plan: &mut Plan) -> Result<()> {
+pub(super) fn activate(assembly: &Assembly, plan: &mut Plan) -> Result<()> {
     let (store, prefix) = (assembly.machine.store, assembly.tree.resolve(plan.prefix.as_str())?);
     let mut own = std::collections::BTreeSet::new();
     for pin in &plan.packages {
@@ -234,6 +234,6 @@ pub(super) fn activate(assembly: &mut Assembly, plan: &mut Plan) -> Result<()> {
         let set = set.filter_map(|pair| pair.split_once('=')).filter(|(name, _)| is_wanted(name));
         plan.env.extend(set.map(|(name, value)| (name.to_owned(), value.to_owned())));
     }
-    assembly.image.set_variables(plan.env.clone());
+
     Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{Locker, Upgrade};
 use crate::apt::{self, Plan, Release, Request, Source, Trust, Wanted};
-use crate::assemble::Assembly;
+use crate::execute::Assembly;
 use crate::image::Platform;
 use crate::lockfile::{self, Lock};
 use crate::manifest::{Base, Repository};

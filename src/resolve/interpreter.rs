@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use pep440_rs::{Operator, VersionSpecifier, VersionSpecifiers};
 
 use super::Locker;
-use crate::assemble::Assembly;
+use crate::execute::Assembly;
 use crate::manifest::{Copy, PipInputs};
 use crate::python::project::Followed;
 use crate::python::{Inventory, Version};

@@ -2,8 +2,8 @@
 
 mod conda;
 mod debs;
+mod docker_rules;
 mod interpreter;
-mod like_docker;
 mod models;
 mod pip;
 mod recordings;
@@ -14,21 +14,22 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::assemble::{self, CopiedFiles};
+use crate::execute::{self, Assembly, Builder, Network, Options, Proving};
 use crate::gpu::libraries::OwnBuilds;
 use crate::image::{Location, Platform, names};
 use crate::lockfile::{self, Lock, ManifestStamp};
+use crate::lower::{self, Lowered};
 use crate::machine::Machine;
-use crate::manifest::{Base, ImageSettings, Manifest};
-use crate::plan::{Operation, budget};
+use crate::manifest::{Base, ImageSettings, Manifest, PipInputs};
+use crate::order::{Part, budget};
 use crate::source::Place;
+use crate::store::Digest;
 use crate::util::{Problem, files};
 use crate::{layer, python};
-pub use like_docker::BaseFacts;
-pub use recordings::{Recorder, Subject};
-#[cfg(test)]
-pub use variables::expand_any;
+
 use variables::expanded;
+#[cfg(test)]
+pub use variables::{expand_any, with_base_values};
 
 /// Which earlier pins to let go of.
 #[derive(Clone)]
@@ -55,9 +56,14 @@ impl Upgrade {
         }
     }
 
-    pub fn warn_of_unknown(&self, lock: &Lock) {
+    pub fn warn_of_unknown_in(&self, lock: &Lock) {
+        self.warn_of_unknown(lock.with_stages().into_iter().flat_map(Self::names_in));
+    }
+
+    /// `known` are the names of all that could be upgraded.
+    pub fn warn_of_unknown(&self, known: impl Iterator<Item = String>) {
         let Self::Named(names) = self else { return };
-        let known: Vec<_> = lock.with_stages().into_iter().flat_map(Self::names_in).collect();
+        let known: Vec<_> = known.chain(["base".into(), "format".into()]).map(|name| plain(&name)).collect();
         for name in names.iter().filter(|name| !known.contains(&plain(name))) {
             tracing::warn!("the lock has no pin named `{name}` to upgrade");
         }
@@ -67,7 +73,7 @@ impl Upgrade {
         let debs =
             lock.base.bootstrap.iter().chain(&lock.apt).flat_map(|plan| &plan.packages).map(|deb| deb.name.as_str());
         let wheels = lock.pip.iter().flat_map(|plan| &plan.packages).map(|pin| pin.name.as_ref());
-        let mut known: Vec<_> = debs.chain(wheels).chain(["base", "format"]).map(plain).collect();
+        let mut known: Vec<_> = debs.chain(wheels).map(plain).collect();
         known.extend(lock.conda.iter().flat_map(|plan| &plan.packages).map(|pin| plain(&pin.name)));
         known.extend(
             lock.sources
@@ -91,7 +97,7 @@ fn require_shells(lock: &Lock, tree: &layer::Tree) -> Result<()> {
         (
             "/bin/bash",
             "steps and source builds",
-            !lock.recipes.is_empty() || lock.steps.iter().any(|step| lock.uses_bash(step)),
+            !lock.recipes.is_empty() || lock.steps.iter().any(|step| step.uses_bash(lock.image.rules)),
         ),
         ("/bin/sh", "`commands` in [verify]", !lock.verify.commands.is_empty() && lock.steps.is_empty()),
     ];
@@ -113,124 +119,174 @@ pub struct Locker<'a> {
     pub previous: Option<&'a Lock>,
     pub upgrade: &'a Upgrade,
     pub platform: Option<Platform>,
-    pub recorder: &'a Recorder,
+    /// The same until a lock is written, so that a failure costs no earlier step's recording.
+    pub attempt: Digest,
 }
 
 impl Locker<'_> {
     /// In the newest format, for which the manifest must have been read.
     pub fn lock(&self) -> Result<Lock> {
-        let (machine, wishes) = (self.machine, &self.manifest.sections);
+        let wishes = &self.manifest.sections;
         let platform =
             self.platform.or(wishes.image.platform).or(self.previous.map(Lock::platform)).unwrap_or(Platform::HOST);
         let previous = self.previous.filter(|previous| previous.platform() == platform);
-        let settings =
-            ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
-
-        let mut lock = Lock::new(self.manifest.format, settings, self.base(previous, platform)?);
-        let stamp = ManifestStamp {
-            path: files::relative_to(self.folder, &self.manifest.path)?,
-            fingerprint: self.manifest.fingerprint,
-            flags: None,
-        };
-        (lock.manifest, lock.run, lock.verify) = (Some(stamp), wishes.run.clone(), wishes.verify.clone());
-        for (name, stage) in &self.manifest.stages {
-            let earlier =
-                previous.and_then(|lock| lock.stages.get(name)).filter(|_| !self.upgrade.frees(name.as_str()));
-            lock.stages.insert(
-                name.clone(),
-                self.stage(stage, earlier, platform).with_context(|| format!("the stage {name}"))?,
-            );
-        }
-        let settled = previous.filter(|previous| self.is_settled(previous, &lock));
-        if let Some(previous) = settled.filter(|_| self.recorder.subject == Subject::Manifest) {
+        let mut lock = self.with_base_and_stages(previous, platform)?;
+        if let Some(previous) = previous.filter(|previous| self.is_settled(previous, &lock)) {
             let mut same = previous.clone();
             same.manifest = lock.manifest;
             return Ok(same);
         }
         let (sources, inputs) = self.sources(previous, platform)?;
-        (lock.sources, lock.copies) = (sources.pins(), self.copies()?);
-        let is_like_docker = lock.image.is_like_docker();
-        for value in lock.image.labels.values_mut().filter(|_| !is_like_docker) {
+        lock.sources = sources.pins();
+        lock.copies = self.copies()?;
+        for value in lock.image.labels.values_mut().filter(|_| !wishes.image.is_like_docker()) {
             *value = variables::label(&sources::with_commits(value, &sources)?)?;
         }
-        let mut assembly = assemble::start(machine, &lock, self.folder, &sources)?;
+        let options = Options {
+            network: Network::Recorded { attempt: self.attempt, proving: Proving::AllAfresh },
+            secret_variables: self.manifest.secret_names().collect(),
+            ..Options::default()
+        };
+        let builder = Builder::new(self.machine, self.folder, options);
+        let assembly = self.choose_below_python(&builder, &mut lock, previous, &inputs)?;
+        lock.user = wishes.user.as_ref().map(|wish| assembly.fit_user(wish)).transpose()?;
+        lock.steps = self.steps(&assembly, &lock, previous)?;
+        self.choose_python(assembly, &mut lock, previous, inputs)?;
+        self.warn_of_little_disk(&lock)?;
+        self.record(&builder, &mut lock, previous)?;
+        lock.unpin_own_code();
+        previous.iter().for_each(|previous| lock.keep_versions_from_git(previous, &sources));
+        Ok(lock)
+    }
+
+    fn with_base_and_stages(&self, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
+        let wishes = &self.manifest.sections;
+        let settings =
+            ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
+        let mut lock = Lock::new(self.manifest.format, settings, self.base(previous, platform)?);
+        lock.manifest = Some(ManifestStamp {
+            path: files::relative_to(self.folder, &self.manifest.path)?,
+            fingerprint: self.manifest.fingerprint,
+            flags: None,
+            parts: self.manifest.parts.0.clone(),
+        });
+        lock.run = wishes.run.clone();
+        lock.verify = wishes.verify.clone();
+        for (name, stage) in &self.manifest.stages {
+            let earlier =
+                previous.and_then(|lock| lock.stages.get(name)).filter(|_| !self.upgrade.frees(name.as_str()));
+            let locked = self.stage(stage, earlier, platform).with_context(|| format!("the stage {name}"))?;
+            lock.stages.insert(name.clone(), locked);
+        }
+        Ok(lock)
+    }
+
+    /// The graph of what has been chosen so far, before the first part that `stops`.
+    fn lowered(&self, lock: &Lock, stops: impl FnMut(&Part) -> bool) -> Result<Lowered> {
+        let mut lock = lock.clone();
+        lock.pin_local_files(self.folder)?;
+        lower::up_to(&lock, stops)
+    }
+
+    /// Chooses each part against the image below it, and returns the image that Python packages go into.
+    fn choose_below_python<'b>(
+        &self,
+        builder: &Builder<'b>,
+        lock: &mut Lock,
+        previous: Option<&Lock>,
+        inputs: &PipInputs,
+    ) -> Result<Assembly<'b>> {
+        let build = |lock: &Lock, stops: fn(&Part) -> bool| {
+            // Files with `pin = false` lie higher up, and need not exist yet.
+            let mut lower_parts = lock.clone();
+            lower_parts.copies.retain(|copy| !copy.late);
+            let lowered = self.lowered(&lower_parts, stops)?;
+            builder.build(&lowered.graph, lowered.top)
+        };
+        let is_variables = |part: &Part| matches!(part, Part::Variables);
+        let base = build(lock, is_variables)?;
         if lock.base.stage.is_some() {
-            lock.base.layers = assembly.image.layers.len();
+            lock.base.layers = base.image.layers.len();
         }
-        if is_like_docker {
-            like_docker::require_assumptions(self.manifest, &assembly.image)?;
+        if lock.image.is_like_docker() {
+            docker_rules::require_triggers(&lock.image, &base.image)?;
         }
-        for copy in lock
-            .copies
-            .iter()
-            .filter(|copy| matches!(&copy.from, Some(Place::Source(name, _)) if !lock.stages.contains_key(name)))
-        {
-            CopiedFiles::gather(&assembly, copy)?;
+        for copy in &lock.copies {
+            if matches!(&copy.from, Some(Place::Source(name, _)) if !lock.stages.contains_key(name)) {
+                execute::check_copied(&base, copy)?;
+            }
         }
 
-        lock.apt = self.apt(&assembly, &lock, previous.and_then(|previous| previous.apt.as_ref()))?;
-        let own_builds = OwnBuilds::of(&assembly.tree);
-        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Variables))?;
-        let interpreter = self.interpreter(&assembly, &inputs)?;
+        lock.apt = self.apt(&base, lock, previous.and_then(|previous| previous.apt.as_ref()))?;
+        let with_apt = build(lock, is_variables)?;
+        let interpreter = self.interpreter(&with_apt, inputs)?;
         lock.copies.extend(interpreter.links.clone());
         let earlier = previous.and_then(|previous| previous.conda.as_ref());
-        lock.conda = self.conda(&assembly, interpreter.version.as_ref(), interpreter.comes_from_conda, earlier)?;
-        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Variables))?;
-        lock.conda.iter_mut().try_for_each(|plan| conda::activate(&mut assembly, plan))?;
-        if is_like_docker {
-            like_docker::fill_image(&mut lock.image, &assembly.image)?;
+        lock.conda = self.conda(&with_apt, interpreter.version.as_ref(), interpreter.comes_from_conda, earlier)?;
+        let mut with_conda = build(lock, is_variables)?;
+        if let Some(plan) = &mut lock.conda {
+            conda::activate(&with_conda, plan)?;
+            with_conda.image.set_variables(plan.env.clone());
+        }
+        if lock.image.is_like_docker() {
+            docker_rules::fill_image(&mut lock.image, &with_conda.image)?;
         } else {
-            lock.image.env = expanded(&lock.image.env, &assembly)?;
+            lock.image.env = expanded(&lock.image.env, &with_conda)?;
         }
-        assemble::advance(&mut assembly, &lock, |next| matches!(next, Operation::Prepare))?;
-        lock.models = self.models(&assembly, &lock)?;
-        interpreter.require(&assembly, wishes.pip.interpreter())?;
+
+        let assembly = build(lock, |part| matches!(part, Part::Prepare))?;
+        lock.models = self.models(&assembly, lock)?;
+        interpreter.require(&assembly, self.manifest.sections.pip.interpreter())?;
+        let own_builds = OwnBuilds::of(&base.tree);
         for layer in &assembly.image.layers[lock.base.layers..] {
-            let added = layer::list(machine.store, layer)?;
-            own_builds
-                .shadowed_by(added.iter().map(|listed| listed.path.as_str()))
-                .iter()
-                .for_each(|warning| tracing::warn!("{warning}"));
+            let added = layer::list(self.machine.store, layer)?;
+            for warning in own_builds.shadowed_by(added.iter().map(|listed| listed.path.as_str())) {
+                tracing::warn!("{warning}");
+            }
         }
-        lock.user = wishes.user.as_ref().map(|wish| assembly.fit_user(wish)).transpose()?;
-        for step in &wishes.steps {
-            let earlier = previous.and_then(|lock| lock.steps.iter().find(|earlier| earlier.name == step.name));
-            let debs = self.apt_tools(&assembly, &lock, &step.apt, earlier.and_then(|step| step.apt.as_ref()))?;
-            let mut step = step.with_tools(debs, Vec::new());
-            if is_like_docker {
-                like_docker::fill_step(&mut step, &assembly.image)?;
+        Ok(assembly)
+    }
+
+    /// With their variables and apt tools. Their Python tools are chosen with the image's packages.
+    fn steps(&self, assembly: &Assembly, lock: &Lock, previous: Option<&Lock>) -> Result<Vec<lockfile::Step>> {
+        let mut steps = Vec::new();
+        for wish in &self.manifest.sections.steps {
+            let earlier = previous.and_then(|lock| lock.steps.iter().find(|earlier| earlier.name == wish.name));
+            let debs = self.apt_tools(assembly, lock, &wish.apt, earlier.and_then(|step| step.apt.as_ref()))?;
+            let mut step = wish.with_tools(debs, Vec::new());
+            if lock.image.is_like_docker() {
+                docker_rules::fill_step(&mut step, &assembly.image)?;
             } else {
-                step.env = expanded(&step.env, &assembly)?;
+                step.env = expanded(&step.env, assembly)?;
             }
             step.transfers().try_for_each(|transfer| transfer.move_paths(&self.manifest.folder(), self.folder))?;
-            lock.steps.push(step);
+            steps.push(step);
         }
+        Ok(steps)
+    }
+
+    fn choose_python(
+        &self,
+        mut assembly: Assembly,
+        lock: &mut Lock,
+        previous: Option<&Lock>,
+        inputs: PipInputs,
+    ) -> Result<()> {
+        let wishes = &self.manifest.sections;
         let mut deletes = false;
         let steps_need_python = wishes.steps.iter().any(|step| !step.wheels.is_empty() || !step.pip.is_empty());
         if !inputs.wants_nothing() || !wishes.pip.remove.is_empty() || steps_need_python {
             let pip::Resolved { mut plan, recipes, step_tools } =
-                pip::resolve(self, &assembly, &lock, previous, inputs)?;
+                pip::resolve(self, &assembly, lock, previous, inputs)?;
             let settled = python::settle(&assembly.fetcher, &assembly.image, &mut assembly.tree, &plan)?;
-            (deletes, plan.stray) = (!settled.deleted.is_empty(), settled.stray);
-            (lock.pip, lock.recipes) = (Some(plan), recipes);
+            deletes = !settled.deleted.is_empty();
+            plan.stray = settled.stray;
+            lock.pip = Some(plan);
+            lock.recipes = recipes;
             lock.steps.iter_mut().zip(step_tools).for_each(|(step, tools)| step.pip = tools);
         }
-        require_shells(&lock, &assembly.tree)?;
-        budget::wheel_layers(&lock, deletes)?;
-        self.warn_of_little_disk(&lock)?;
-        drop(assembly);
-        match settled {
-            Some(pins) => self.restore(&mut lock, pins)?,
-            None if self.recorder.subject == Subject::LockedDockerfile => {
-                anyhow::bail!(
-                    Problem::usage("the lock does not have the Dockerfile's pins").hint("run `mlimg lock` again")
-                )
-            }
-            None => self.record(&mut lock, previous, &sources)?,
-        }
-        lock.unpin_own_code();
-        previous.iter().for_each(|previous| lock.keep_versions_from_git(previous, &sources));
-        Ok(lock)
+        require_shells(lock, &assembly.tree)?;
+        budget::wheel_layers(lock, deletes).map(drop)
     }
 
     fn stage(&self, manifest: &Manifest, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
@@ -240,14 +296,12 @@ impl Locker<'_> {
 
     /// Whether nothing has changed, and nothing is to be upgraded.
     fn is_settled(&self, previous: &Lock, new: &Lock) -> bool {
-        let as_stored =
-            |lock: &Lock| if self.recorder.subject == Subject::Manifest { lock.clone() } else { lock.pins_alone() };
         self.upgrade.is_nothing()
             && previous.format() == new.format()
             && previous.is_fresh_for(self.manifest)
             && previous.manifest.as_ref().map(|stamp| &stamp.path) == new.manifest.as_ref().map(|stamp| &stamp.path)
             && previous.base == new.base
-            && previous.stages == as_stored(new).stages
+            && previous.stages == new.stages
     }
 
     /// For a fresh lock of an older format, which keeps that for as long as nothing in it changes.
@@ -300,8 +354,7 @@ impl Locker<'_> {
             Base::Image(location) => (location.clone(), location.clone()),
         };
         // A local file holds only its latest image, so there is no earlier pin to keep.
-        let is_frozen = self.recorder.subject == Subject::LockedDockerfile;
-        let keeps = is_frozen || (!self.manifest.has_local_base() && !self.upgrade.frees("base"));
+        let keeps = !self.manifest.has_local_base() && !self.upgrade.frees("base");
         if let Some(previous) = previous.filter(|previous| keeps && previous.image.as_ref() == Some(&recorded)) {
             return Ok(previous.clone());
         }

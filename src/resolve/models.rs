@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
 
 use super::Locker;
-use crate::assemble::{self, Assembly};
+use crate::execute::{self, Assembly};
 use crate::lockfile::Lock;
 use crate::model::{self, Pin};
 use crate::source::Name;
@@ -56,7 +56,8 @@ impl Locker<'_> {
     /// Only a warning, as the image may be built on another machine.
     pub(super) fn warn_of_little_disk(&self, lock: &Lock) -> Result<()> {
         let unpacked = lock.models.values().map(Pin::size).fold(0, u64::saturating_add);
-        let (missing, free) = (assemble::missing_weights(self.machine, lock)?, self.machine.store.free_space()?);
+        let (missing, free) =
+            (execute::missing_weights(self.machine, &crate::lower::models(lock))?, self.machine.store.free_space()?);
         if missing > 0 && missing.saturating_add(unpacked) > free {
             let [missing, unpacked, free] = [missing, unpacked, free].map(HumanBytes);
             tracing::warn!(

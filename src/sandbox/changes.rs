@@ -12,6 +12,7 @@ use anyhow::{Result, bail};
 use glob::Pattern;
 
 use super::Capture;
+use super::LeftOut;
 use super::caches::{self, Caches, Part};
 use super::root::{self, EMPTY, MERGED, UPPER};
 use crate::layer::{Entry, Kind, whiteout};
@@ -36,8 +37,10 @@ pub struct Change {
 /// What changed, in order, and the places from which something was left out.
 pub fn find(layer_count: usize, capture: &Capture) -> Result<(Vec<Change>, BTreeSet<String>)> {
     let format = capture.format;
-    let ignore =
-        if capture.is_like_docker { format.not_captured_of_dockerfiles.to_vec() } else { format.not_captured.concat() };
+    let ignore = match capture.leaves_out {
+        LeftOut::Scratch => format.not_captured.concat(),
+        LeftOut::Traces => format.not_captured_of_dockerfiles.to_vec(),
+    };
     let (before, guide) = if capture.everything { (EMPTY, MERGED) } else { (root::mount_before(layer_count)?, UPPER) };
     let mut trees = Trees {
         before: Path::new(before),

@@ -125,8 +125,7 @@ pub struct Capture {
     /// Folders that are left out, whatever happened to them.
     pub skip: Vec<PathBuf>,
     pub format: Format,
-    /// Whether it keeps temporary files, logs and keys, as Docker does.
-    pub is_like_docker: bool,
+    pub leaves_out: LeftOut,
     /// Whether times are taken out of the files that are known to hold them.
     pub evens_out: bool,
     /// The time of the files that the job changed. With none, all have the time of every other file.
@@ -140,6 +139,16 @@ pub struct Capture {
     pub forbidden: Vec<Forbidden>,
     /// The proxy's. It is taken out of the copies that the job made of bundles, and is forbidden elsewhere.
     pub authority: Option<Certificate>,
+}
+
+/// The files that stay out of a layer, beside package caches. The format has the lists.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum LeftOut {
+    /// Temporary files, logs, and the keys that each machine must make for itself.
+    #[default]
+    Scratch,
+    /// Only what package managers write that holds a time.
+    Traces,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

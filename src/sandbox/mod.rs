@@ -33,6 +33,7 @@ use std::process::Stdio;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use tempfile::NamedTempFile;
 
 use crate::image::Platform;
@@ -45,7 +46,7 @@ pub use forbidden::Forbidden;
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
-pub use job::{Capture, HostPorts, INPUTS, Identity, Interception, Job, Limit, Mount, Resource};
+pub use job::{Capture, HostPorts, INPUTS, Identity, Interception, Job, LeftOut, Limit, Mount, Resource};
 pub use names::NAME_SERVER;
 #[cfg(test)]
 pub use names::answer as answer_name_query;
@@ -58,6 +59,8 @@ pub struct Sandbox<'a> {
     workers: usize,
     /// The layers that this process has unpacked or checked.
     whole: Mutex<BTreeSet<Digest>>,
+    /// The helpers that have not been waited for, so that their numbers are still theirs.
+    running: Mutex<Vec<Pid>>,
 }
 
 pub struct Output {
@@ -97,7 +100,15 @@ pub fn require_runnable(platform: Platform) -> Result<()> {
 
 impl<'a> Sandbox<'a> {
     pub fn new(store: &'a Store, workers: usize) -> Self {
-        Self { store, ids: IdMap::detect(), workers, whole: Mutex::default() }
+        Self { store, ids: IdMap::detect(), workers, whole: Mutex::default(), running: Mutex::default() }
+    }
+
+    /// Kills what is running now. Each such job fails.
+    pub fn interrupt(&self) {
+        for helper in held(&self.running).iter() {
+            // It may have ended by itself.
+            rustix::process::kill_process(*helper, Signal::KILL).ok();
+        }
     }
 
     /// Work that changes files' owners needs more than one ID.
@@ -237,6 +248,12 @@ impl<'a> Sandbox<'a> {
         if attached {
             signals::forward_sent(child.id().cast_signed());
         }
+        let helper = Pid::from_child(&child);
+        held(&self.running).push(helper);
+        let has_ended = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let waited = rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::Pid(helper), has_ended));
+        held(&self.running).retain(|other| *other != helper);
+        waited?;
         let status = child.wait()?;
         if attached {
             signals::stop_forwarding();

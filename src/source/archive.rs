@@ -10,6 +10,7 @@ use tar::EntryType;
 use super::files::{Files, Item, Packer, name_of};
 use crate::layer::sparse;
 use crate::layer::{check_zip, decompress, each_entry};
+use crate::store::key;
 use crate::store::{Digest, Store};
 use crate::util::progress::Task;
 
@@ -21,11 +22,14 @@ pub fn is_archive(file: std::fs::File, name: &str) -> bool {
         || [".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.zst", ".tar.bz2"].iter().any(|end| name.ends_with(end))
 }
 
+key! {
+    struct FilesOf: "archive" => Files { archive: Digest }
+}
+
 /// The files of an archive in the store. It is read only once.
 pub fn unpack_stored(store: &Store, digest: &Digest, label: &str) -> Result<Files> {
     store.memoize(
-        "archive",
-        digest,
+        &FilesOf { archive: *digest },
         |files: &Files| files.is_stored(store),
         || unpack(store, store.open_blob(digest)?, label),
     )

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::layer::clean_path;
+use crate::store::key;
 use crate::store::{Blob, BlobWriter, Digest, Hasher, Store};
 use crate::util::{Problem, text};
 
@@ -82,6 +83,10 @@ impl Read for Checked {
 /// By relative path. Folders that hold something need no item. One file alone has the empty path.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Files(pub BTreeMap<String, Item>);
+
+key! {
+    struct StoredTree: "files" => Files { digest: Digest }
+}
 
 impl Files {
     pub fn single(item: Item) -> Self {
@@ -197,7 +202,9 @@ impl Files {
 
     /// The tree with this digest, if the store has all of it.
     pub fn recall(store: &Store, digest: &Digest) -> Option<Self> {
-        store.recall::<Self>("files", digest).filter(|files| files.digest() == *digest && files.is_stored(store))
+        store
+            .recall(&StoredTree { digest: *digest })
+            .filter(|files| files.digest() == *digest && files.is_stored(store))
     }
 
     /// The blobs that hold its bytes.
@@ -229,7 +236,7 @@ impl Files {
             }
         }
         let files = packer.finish()?;
-        store.remember("files", &files.digest(), &files)?;
+        store.remember(&StoredTree { digest: files.digest() }, &files)?;
         Ok(files)
     }
 }

@@ -15,10 +15,11 @@ mod pin;
 mod place;
 mod project;
 mod remote;
+mod tracked;
 
 pub use archive::{unpack, unpack_stored};
 pub use dockerignore::{Dockerignore, pattern};
-pub use files::{Files, Item};
+pub use files::{File, Files, Item};
 #[cfg(test)]
 pub use lfs::pointed_to;
 pub use local::{follow_snapshot_links, is_lock, read_local};
@@ -27,3 +28,5 @@ pub use pin::{Patch, Pin, Sources};
 pub use place::{Name, Place};
 pub use project::{read_project, read_unignored};
 pub use remote::{GitLink, Remote};
+
+pub use tracked::Tracked;

@@ -11,6 +11,7 @@ use super::{Files, Item, Name, Patterns, Remote, archive, git, patch, read_local
 use crate::format::Format;
 use crate::http::Download;
 use crate::machine::Machine;
+use crate::store::key;
 use crate::store::{Blob, Digest};
 use crate::util::{Problem, WebUrl, files, is_default};
 
@@ -73,6 +74,18 @@ impl Patch {
     }
 }
 
+/// The files, the commit, the submodules' commits and the large files.
+type Found = (Files, String, BTreeMap<String, String>, BTreeMap<String, Blob>);
+
+key! {
+    struct CheckoutOf<'a>: "commit" => Found {
+        commit: String,
+        no_submodules: bool,
+        lfs: &'a Option<Patterns>,
+        format: Format,
+    }
+}
+
 impl Pin {
     /// The commit, or else the start of a hash.
     pub fn version(&self) -> String {
@@ -99,6 +112,23 @@ impl Pin {
                 (self.sha256, self.size) = (earlier.sha256, earlier.size);
             }
         }
+    }
+
+    /// That of its repository or its file.
+    pub fn address(&self) -> String {
+        self.url.as_ref().map(ToString::to_string).or(self.git.as_ref().map(ToString::to_string)).unwrap_or_default()
+    }
+
+    /// Whether it is what was found for `wish`, which is a repository or a URL.
+    pub fn fulfils(&self, wish: &Self) -> bool {
+        let is_same_file = self.url == wish.url && wish.sha256.is_none_or(|hash| self.sha256 == Some(hash));
+        is_same_file && self.git == wish.git && self.rev == wish.rev && self.no_submodules == wish.no_submodules
+    }
+
+    /// It takes no path from `found`, which may be anyone's.
+    pub fn with_findings_of(&self, found: &Self) -> Self {
+        let Self { commit, sha256, size, tree, submodules, lfs_objects, .. } = found.clone();
+        Self { commit, sha256, size, tree, submodules, lfs_objects, ..self.clone() }
     }
 
     pub fn forget_local_paths(&mut self) {
@@ -136,17 +166,21 @@ impl Pin {
     }
 
     fn read_git(&mut self, machine: &Machine, remote: &Remote, format: Format) -> Result<Files> {
-        type Found = (Files, String, BTreeMap<String, String>, BTreeMap<String, Blob>);
         let rev = self.commit.as_deref().or(self.rev.as_deref()).unwrap_or("HEAD");
         // By commit, so that trying another patch fetches nothing.
-        let key = |commit: &str| (commit.to_owned(), self.no_submodules, self.lfs.clone(), format);
-        let known = machine.store.recall::<Found>("commit", &key(rev)).filter(|found| found.0.is_stored(machine.store));
+        let key = |commit: &str| CheckoutOf {
+            commit: commit.to_owned(),
+            no_submodules: self.no_submodules,
+            lfs: &self.lfs,
+            format,
+        };
+        let known = machine.store.recall(&key(rev)).filter(|found| found.0.is_stored(machine.store));
         let fetch = || {
             let request =
                 git::Request { remote, rev, with_submodules: !self.no_submodules, lfs: self.lfs.as_ref(), format };
             let git::Checkout { files, commit, submodules, lfs_objects } = git::checkout(machine, &request)?;
             let found = (files, commit, submodules, lfs_objects);
-            machine.store.remember("commit", &key(&found.1), &found).map(|()| found)
+            machine.store.remember(&key(&found.1), &found).map(|()| found)
         };
         let (files, commit, submodules, objects) = known.map_or_else(fetch, Ok)?;
         (self.commit, self.submodules) = (Some(commit), submodules);

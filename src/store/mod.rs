@@ -4,6 +4,7 @@
 mod damage;
 mod digest;
 pub mod folders;
+mod key;
 mod maintenance;
 mod memo;
 mod overlap;
@@ -24,6 +25,8 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::util::{Problem, files, held, parallel};
 pub use digest::{BlobHasher, Digest, Hasher, bare_digest, bare_digest_if_any};
+pub(crate) use key::key;
+pub use key::{Hashed, Key};
 pub use maintenance::PARTS;
 pub use overlap::Run;
 pub use remote::{PARALLEL_TRANSFERS, SharedResults, Supplier};

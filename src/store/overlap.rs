@@ -5,10 +5,14 @@ use std::io::{self, Read, Seek, SeekFrom};
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::key;
 use super::{Blob, Digest, Store};
 use crate::util::{Problem, held};
 
-const MEMO: &str = "overlap";
+key! {
+    struct OverlapOf: "overlap" => Overlap { blob: Digest }
+}
+
 /// Below this, a second copy is worth its space: it can make a damaged layer again with no network.
 const LEAST_SAVING: u64 = 32 << 20;
 
@@ -43,7 +47,7 @@ impl Store {
             position = file.seek(SeekFrom::Start(run.at + run.length))?;
         }
         io::copy(&mut file, &mut rest)?;
-        self.remember(MEMO, digest, &Overlap { blob, host, runs, rest: rest.commit()? })?;
+        self.remember(&OverlapOf { blob: *digest }, &Overlap { blob, host, runs, rest: rest.commit()? })?;
         held(&self.seen).spare.insert(*digest);
         Ok(())
     }
@@ -55,7 +59,7 @@ impl Store {
 
     /// How to put the blob together, if the parts are here.
     pub(super) fn overlap(&self, digest: &Digest) -> Option<Overlap> {
-        self.recall::<Overlap>(MEMO, digest)
+        self.recall(&OverlapOf { blob: *digest })
             .filter(|it| [it.host, it.rest].iter().all(|part| self.find(&part.digest) == Some(*part)))
     }
 
@@ -70,7 +74,7 @@ impl Store {
         }
         io::copy(&mut rest, &mut whole)?;
         if whole.commit()? != *blob {
-            self.remember(MEMO, &blob.digest, &())?;
+            self.forget(&OverlapOf { blob: blob.digest })?;
             bail!(Problem::failed(format!("{} was damaged in the store", blob.digest)).hint("run the command again"));
         }
         held(&self.seen).spare.insert(blob.digest);

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use indicatif::HumanBytes;
 
+use super::key;
 use super::maintenance::size_on_disk;
 use super::{PARTS, Store};
 use crate::util::held;
@@ -34,6 +35,10 @@ impl Usage {
 /// The file whose time says when `path` was last used. An unpacked folder's own times are part of its sums.
 fn dated(path: &Path) -> PathBuf {
     Some(path.with_added_extension("sums")).filter(|sums| sums.exists()).unwrap_or(path.to_owned())
+}
+
+key! {
+    struct SizeOfFolder<'a>: "size" => u64 { name: &'a str }
 }
 
 impl Store {
@@ -74,7 +79,9 @@ impl Store {
             {
                 let Ok(used) = dated(&path).symlink_metadata().and_then(|status| status.modified()) else { continue };
                 let size = match part {
-                    "unpacked" => self.memoize("size", &name, |_| true, || Ok(size_on_disk([path.clone()])))?,
+                    "unpacked" => {
+                        self.memoize(&SizeOfFolder { name: &name }, |_| true, || Ok(size_on_disk([path.clone()])))?
+                    }
                     _ => size_on_disk([path.clone()]),
                 };
                 all.push((used, name, path, size));

@@ -46,9 +46,16 @@ impl Transfer {
         Ok(())
     }
 
-    /// Whether its mode is only the one that `ADD` gives each download, and so is not meant for folders.
-    pub(super) fn is_plain_download(&self) -> bool {
-        self.source.is_some() && self.from == ["*"] && self.mode.as_ref().is_some_and(|mode| mode.as_str() == "600")
+    /// As in BuildKit, a mode that is a number also counts for the folders that lead to the files. The one that `ADD`
+    /// gives each download does not.
+    pub fn mode_on_the_way(&self) -> Option<&Chmod> {
+        let is_download = self.source.is_some() && self.from == ["*"];
+        let is_number = |mode: &&Chmod| mode.as_str().parse::<u32>().is_ok();
+        self.mode.as_ref().filter(is_number).filter(|mode| !(is_download && mode.as_str() == "600"))
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.from.iter().any(|glob| glob.contains(['*', '?', '[']))
     }
 
     /// Makes its local paths, which start at `from`, start at `to`.

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, bail};
 use super::keys::Transfer;
 use super::pack::{append, entry_of};
 use super::select::{FILE, Origin, select};
+use crate::format::Format;
 use crate::layer::{Entry, Kind, Layer, Shape, Tree, clean_path, list};
-use crate::source::{Dockerignore, Files, Item, is_lock};
+use crate::source::{Dockerignore, Files, Item, Tracked, is_lock};
 use crate::store::{Digest, Hasher, Store};
 use crate::util::Problem;
 
@@ -41,7 +42,7 @@ impl Origin for Local {
 }
 
 /// Returns the pack's hash. `folder` is where the transfer's paths start.
-pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) -> Result<Digest> {
+pub fn pack_context(transfer: &Transfer, folder: &Path, format: Format, output: &mut dyn Write) -> Result<Digest> {
     let context = folder.join(transfer.context.as_ref().context("this lock does not name its local files")?);
     let Some(context) = context.canonicalize().ok().filter(|real| real.is_dir()) else {
         bail!(Problem::usage(format!("the context {} is not a folder", context.display())));
@@ -50,15 +51,21 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) 
         Some(file) => Dockerignore::read(&folder.join(file))?,
         None => Dockerignore::of_folder(&context)?,
     };
-    let (origin, mut pack) = (Local(context), Hashed(output, Hasher::default()));
+    let tracked = if format.takes_modes_from_git { Tracked::below(&context)? } else { Tracked::default() };
+    let origin = Local(context);
+    let mut pack = Hashed(output, Hasher::default());
     for (path, mut entry) in select(&origin, &ignored, transfer)? {
         if path == Path::new(".git/index") {
             static SAID: std::sync::Once = std::sync::Once::new();
             let advice = "add it to .dockerignore unless the build needs it";
-            SAID.call_once(|| tracing::warn!(".git is copied, so the lock is stale in any other clone; {advice}"));
+            SAID.call_once(|| tracing::warn!(".git is copied, so no other clone gives the same image; {advice}"));
         }
-        // The context's own mode does not reach the image.
-        entry.mode = if path == Path::new("") { 0o755 } else { entry.mode };
+        entry.mode = match entry.kind {
+            // The context's own mode does not reach the image.
+            _ if path == Path::new("") => 0o755,
+            Kind::File { .. } | Kind::Folder => tracked.mode_of(&path, entry.mode),
+            _ => entry.mode,
+        };
         match entry.kind {
             Kind::File { .. } => append(&mut pack, &entry, fs_err::File::open(origin.0.join(path))?)?,
             _ => append(&mut pack, &entry, io::empty())?,
@@ -69,9 +76,9 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, output: &mut dyn Write) 
 
 impl Transfer {
     /// Checks what the manifest says, and hashes the local files.
-    pub fn complete(&mut self, folder: &Path) -> Result<()> {
+    pub fn complete(&mut self, folder: &Path, format: Format) -> Result<()> {
         self.check()?;
-        self.pack = self.context.is_some().then(|| pack_context(self, folder, &mut io::sink())).transpose()?;
+        self.pack = self.context.is_some().then(|| pack_context(self, folder, format, &mut io::sink())).transpose()?;
         Ok(())
     }
 }
@@ -147,10 +154,16 @@ fn cannot_leave(path: &Path, reason: &str) -> Problem {
         .hint("rename it in that stage, or leave it out with --exclude")
 }
 
-/// Reads only the layers that hold a chosen file.
-pub fn pack_image(transfer: &Transfer, store: &Store, layers: &[Layer], pack: &mut dyn Write) -> Result<()> {
+/// Reads only those of `layers` that hold a chosen file. `tree` is theirs.
+pub fn pack_image(
+    transfer: &Transfer,
+    store: &Store,
+    layers: &[Layer],
+    tree: &Tree,
+    pack: &mut dyn Write,
+) -> Result<()> {
     let mut wanted = BTreeMap::<_, Vec<_>>::new();
-    for (path, entry) in select(&Tree::of(store, layers, 1)?, &Dockerignore::default(), transfer)? {
+    for (path, entry) in select(tree, &Dockerignore::default(), transfer)? {
         // A tree has that sign in the place of any byte that is not UTF-8, so two names may have become one.
         let target = if let Kind::Symlink(target) = &entry.kind { target } else { &path };
         if [&path, target].iter().any(|name| name.to_string_lossy().contains(char::REPLACEMENT_CHARACTER)) {
@@ -162,6 +175,9 @@ pub fn pack_image(transfer: &Transfer, store: &Store, layers: &[Layer], pack: &m
         }
     }
     for layer in layers.iter().rev() {
+        if wanted.is_empty() {
+            break;
+        }
         let mut here = BTreeMap::<_, Vec<_>>::new();
         for listed in list(store, layer)? {
             if let Some(entries) = wanted.remove(&listed.path) {

@@ -8,6 +8,8 @@ pub struct Problem {
     pub exit_code: u8,
     pub message: String,
     pub hint: Option<String>,
+    /// Whether locking again would mend it.
+    pub is_stale: bool,
 }
 
 impl Problem {
@@ -21,13 +23,18 @@ impl Problem {
         Self::new(2, message.into())
     }
 
+    /// The lock is missing, or does not fit what is to be built.
+    pub fn stale(message: impl Into<String>) -> Self {
+        Self { is_stale: true, ..Self::usage(message) }
+    }
+
     /// This machine cannot do what was asked.
     pub fn machine(message: impl Into<String>) -> Self {
         Self::new(3, message.into())
     }
 
     fn new(exit_code: u8, message: String) -> Self {
-        Self { exit_code, message, hint: None }
+        Self { exit_code, message, hint: None, is_stale: false }
     }
 
     /// With the whole chain of causes as its message.

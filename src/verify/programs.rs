@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Verifier;
 use crate::image::Image;
 use crate::layer;
-use crate::plan::{self, Operation};
+use crate::order::{self, Part};
 use crate::python::Plan;
 use crate::util::{Finding, text};
 
@@ -84,7 +84,7 @@ impl Verifier<'_> {
         let broken: BTreeSet<_> = listing.lines().filter_map(|line| line.split_once('\t')).collect();
         let mut own = BTreeSet::new();
         if let Some(lock) = self.lock.filter(|_| !broken.is_empty()) {
-            let has_apt = plan::operations(lock).iter().any(|operation| matches!(operation, Operation::Apt(_)));
+            let has_apt = order::parts(lock).iter().any(|part| matches!(part, Part::Apt(_)));
             for layer in image.layers.iter().skip(lock.base.layers + usize::from(has_apt)) {
                 own.extend(
                     layer::list(self.machine.store, layer)?.into_iter().map(|listed| format!("/{}", listed.path)),

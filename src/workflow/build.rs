@@ -1,6 +1,6 @@
 //! Locks if need be, builds, checks, and only then writes, loads and pushes.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
@@ -8,17 +8,20 @@ use indicatif::HumanBytes;
 use oci_spec::distribution::Reference;
 use serde::Serialize;
 
-use super::dockerfiles::{Flags, Given};
-use super::{locks, verify};
+use super::locked::Locked;
+use super::projects::{self, Locking, Wish};
+use super::second_build::under_other_conditions;
+use super::{bundle, verify};
 use crate::accounts::Replacement;
-use crate::build::{build, under_other_conditions};
 use crate::docker::Engine;
+use crate::dockerfile::Flags;
+use crate::execute::Listeners;
 use crate::image::{self, EarlyCopies, FileForm, Image, names};
 use crate::inspect::differing_files;
-use crate::lockfile::Lock;
+
 use crate::machine::Machine;
-use crate::manifest::Codec;
-use crate::publish::{Push, bundle, squashfs};
+
+use crate::publish::{Push, squashfs};
 use crate::store::Digest;
 use crate::util::{Problem, text};
 use crate::verify::{Report, Subject};
@@ -43,9 +46,9 @@ impl std::str::FromStr for Output {
 
 pub struct Request<'a> {
     pub file: &'a Option<PathBuf>,
-    pub given: &'a Given,
+    pub flags: &'a Flags,
     pub bundle: &'a Option<PathBuf>,
-    pub locked: bool,
+    pub locking: Locking,
     pub user: &'a Option<Replacement>,
     pub check: bool,
     pub verify: bool,
@@ -74,43 +77,29 @@ impl Built {
 }
 
 impl Request<'_> {
-    pub fn run(&self, machine: &mut Machine) -> Result<Built> {
+    pub fn run(&self, machine: &Machine) -> Result<Built> {
         let names = self.names_in_docker()?;
         if let Some(Output::Squashfs(_)) = self.output {
             squashfs::program()?;
         }
-        let (store, engine) = (machine.store, self.load.then(Engine::connect).transpose()?);
-        let (lock, folder) =
-            match (self.file, self.bundle.as_ref().map(|path| bundle::import(machine, path)).transpose()?) {
-                (None, Some(lock)) => (lock, PathBuf::new()),
-                (file, bundled) => locks::find(
-                    machine,
-                    &file.clone().unwrap_or_default(),
-                    self.locked || bundled.is_some(),
-                    Flags::Given(self.given),
-                )?,
-            };
-        let (name, (digest, early)) = (lock.name(), self.build_and_deliver(machine, &lock, &folder)?);
+        let store = machine.store;
+        let engine = self.load.then(Engine::connect).transpose()?;
+        let locked = self.locked(machine)?;
+        let name = locked.name();
+        let (digest, early) = self.build_and_deliver(machine, &locked)?;
         let image = Image::read(store, &digest)?;
         if self.check {
-            let again = under_other_conditions(machine, |machine| build(machine, &lock, &folder, self.user.as_ref()))?;
-            if again != digest {
-                let files =
-                    text::tail(&differing_files(machine, &image, &Image::read(store, &again)?)?.join("\n"), usize::MAX);
-                let problem =
-                    Problem::failed(format!("a second build gave {again}, not {digest}. These files differ:\n{files}"));
-                bail!(problem.hint("a step, a source build or a maintainer script writes a time or random bytes: have a step fix or delete those files"));
-            }
-            tracing::info!("A second build gave the same digest");
+            self.build_again(machine, &locked, digest, &image)?;
         }
         // Also if its checks fail, so that `run` and `verify` can look into that.
         names::set_latest(store, &digest)?;
-        let (layers, size) = (image.layers.len(), image.layers.iter().map(|layer| layer.blob.size).sum());
+        let layers = image.layers.len();
+        let size = image.layers.iter().map(|layer| layer.blob.size).sum();
         tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));
         let subject = Subject { name: &name, digest, image: &image };
         let report = self.verify.then(|| verify::before_publishing(machine, subject)).transpose()?;
         if report.as_ref().is_none_or(|report| report.ok) {
-            names::give(store, &name, &folder, digest)?;
+            names::give(store, &name, locked.folder(), digest)?;
             if let Some(destination) = self.output {
                 match destination {
                     Output::Image(form) => image::export(store, &digest, &name, form, &early)?,
@@ -129,6 +118,30 @@ impl Request<'_> {
             }
         }
         Ok(Built { name, digest, layers, size, verify: report, uploaded: self.push.as_ref().map(Push::uploaded) })
+    }
+
+    fn locked(&self, machine: &Machine) -> Result<Locked> {
+        let wish = Wish::Given(self.flags);
+        match (self.file, self.bundle.as_ref().map(|path| bundle::import(machine, path)).transpose()?) {
+            (None, Some(bundled)) => bundled.into_locked(machine, self.flags),
+            (Some(file), Some(_)) => projects::find(machine, file, Locking::Never, wish),
+            (file, None) => projects::find(machine, &file.clone().unwrap_or_default(), self.locking, wish),
+        }
+    }
+
+    /// Fails unless that gives `digest` too.
+    fn build_again(&self, machine: &Machine, locked: &Locked, digest: Digest, image: &Image) -> Result<()> {
+        let build = |machine: &Machine| locked.build(machine, self.user.as_ref(), Listeners::default());
+        let again = under_other_conditions(machine, build)?;
+        if again != digest {
+            let files = differing_files(machine, image, &Image::read(machine.store, &again)?)?;
+            let files = text::tail(&files.join("\n"), usize::MAX);
+            let problem =
+                Problem::failed(format!("a second build gave {again}, not {digest}. These files differ:\n{files}"));
+            bail!(problem.hint("a step, a source build or a maintainer script writes a time or random bytes: have a step fix or delete those files"));
+        }
+        tracing::info!("A second build gave the same digest");
+        Ok(())
     }
 
     /// Each with its tag.
@@ -153,14 +166,14 @@ impl Request<'_> {
     }
 
     /// Sends and copies each layer while the next is made.
-    fn build_and_deliver(&self, machine: &mut Machine, lock: &Lock, folder: &Path) -> Result<(Digest, EarlyCopies)> {
-        // zstd layers are made last, from the others.
-        let (store, is_final) = (machine.store, lock.image.compression != Some(Codec::Zstd));
+    fn build_and_deliver(&self, machine: &Machine, locked: &Locked) -> Result<(Digest, EarlyCopies)> {
+        let store = machine.store;
         let is_building = &AtomicBool::new(true);
         std::thread::scope(|scope| {
+            let mut listeners = Listeners::default();
             let mut listen = || {
                 let (sender, layers) = std::sync::mpsc::channel();
-                machine.listeners.extend(is_final.then_some(sender));
+                listeners.0.extend(locked.has_final_layers().then_some(sender));
                 layers
             };
             if let Some(push) = &self.push {
@@ -174,9 +187,9 @@ impl Request<'_> {
             };
             let copier = layout
                 .map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building)));
-            let digest = build(machine, lock, folder, self.user.as_ref());
+            let digest = locked.build(machine, self.user.as_ref(), listeners);
             is_building.store(false, Ordering::Relaxed);
-            machine.listeners.clear();
+
             let digest = digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))?;
             Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))
         })

@@ -8,15 +8,20 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use crate::image::{blobs_of, names::NAMING};
-use crate::lockfile::Lock;
+use crate::lockfile::AnyLock;
 use crate::machine::Machine;
+use crate::store::{Key, key};
 
 use crate::store::{Blob, Digest, PARTS, Store, folders};
 use crate::util::parallel;
 
-/// The kinds of memo that have the paths of locks with recordings, and the blobs of each such lock.
-const NEEDED: &str = "needed";
-const RECORDED: &str = "recorded";
+key! {
+    /// For the list of all the locks that have recordings.
+    struct LockAt<'a>: "needed" => OsString { path: &'a OsString }
+}
+key! {
+    struct RecordedBlobs<'a>: "recorded" => Vec<Blob> { blobs: &'a [Blob] }
+}
 
 /// Removes all that is damaged. Returns the blobs, and the other paths.
 pub fn check(machine: &Machine) -> Result<(Vec<Digest>, Vec<PathBuf>)> {
@@ -54,7 +59,7 @@ pub fn prune(machine: &Machine, pruning: Pruning) -> Result<u64> {
     let (keep_days, kept) = match pruning {
         Pruning::Routine(days) => (days, costly_to_remake(store)),
         Pruning::WithRecordings(days) => {
-            store.forget_all(RECORDED)?;
+            store.forget_all::<RecordedBlobs>()?;
             (days, costly_to_remake(store))
         }
         Pruning::Everything => (0, BTreeSet::new()),
@@ -71,27 +76,27 @@ pub fn tidy(machine: &Machine) -> Result<()> {
 
 /// A lock's responses may be had nowhere else. This gets them onto the disk, and keeps them from any routine
 /// removal, also once the lock has moved or is on another branch.
-pub fn keep_recordings(store: &Store, path: &Path, lock: &Lock) -> Result<()> {
-    let blobs = lock.recorded_blobs();
+pub fn keep_recordings(store: &Store, path: &Path, blobs: Vec<Blob>) -> Result<()> {
     if blobs.is_empty() {
         return Ok(());
     }
     let path: OsString = std::path::absolute(path)?.into();
-    store.remember(NEEDED, &path, &path)?;
-    if store.recall::<Vec<Blob>>(RECORDED, &blobs).is_none() {
+    store.remember(&LockAt { path: &path }, &path)?;
+    let key = RecordedBlobs { blobs: &blobs };
+    if store.recall(&key).is_none() {
         store.sync(&blobs)?;
-        store.remember_durably(RECORDED, &blobs, &blobs)?;
+        store.remember_durably(&key, &blobs)?;
     }
     Ok(())
 }
 
 /// The kinds of memo, and the blobs' hashes, that no build may be able to make again.
 fn irreplaceable(store: &Store) -> BTreeSet<String> {
-    let locks = store.recall_all::<OsString>(NEEDED).into_iter().flat_map(|path| Lock::read(path.as_ref()));
-    let lists = locks.map(|lock| lock.recorded_blobs()).chain(store.recall_all::<Vec<Blob>>(RECORDED));
+    let locks = store.recall_all::<LockAt>().into_iter().flat_map(|path| AnyLock::read(path.as_ref()));
+    let lists = locks.map(|lock| lock.recorded_blobs()).chain(store.recall_all::<RecordedBlobs>());
     // The store may have a body only as a part of a layer.
     let blobs = lists.flatten().flat_map(|blob| store.parts_of(blob)).map(|blob| blob.digest.hex());
-    blobs.chain(NAMING.into_iter().chain([NEEDED, RECORDED, "overlap"]).map(str::to_owned)).collect()
+    blobs.chain(NAMING.into_iter().chain([LockAt::KIND, RecordedBlobs::KIND, "overlap"]).map(str::to_owned)).collect()
 }
 
 /// The kinds of memo, and the blobs' hashes, that could take hours to make again.
@@ -99,7 +104,7 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let named = |kinds: &[&str]| {
         kinds
             .iter()
-            .flat_map(|kind| store.recall_all(kind))
+            .flat_map(|kind| store.untyped_values(kind))
             .flat_map(|value| store.named_in(&value))
             .collect::<Vec<_>>()
     };

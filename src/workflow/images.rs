@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use oci_spec::distribution::Reference;
 
-use super::dockerfiles::Flags;
-use super::locks;
+use super::projects::{self, Locking, Wish};
+use crate::dockerfile::Flags;
+use crate::execute::Listeners;
 use crate::image::{Image, Location, Platform, names};
 use crate::installed;
 use crate::lockfile::place;
@@ -37,8 +38,8 @@ pub fn name_in_engines(named: &str) -> Option<&str> {
 pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
     let location = match named {
         Some(file) if is_lock_or_manifest(file) => {
-            let (lock, folder) = locks::find(machine, Path::new(file), true, Flags::LOCKED)?;
-            Location::Digest(crate::build::build(machine, &lock, &folder, None)?)
+            let locked = projects::find(machine, Path::new(file), Locking::Never, Wish::AsBefore(&Flags::default()))?;
+            Location::Digest(locked.build(machine, None, Listeners::default())?)
         }
         Some(text) if let Some(problem) = taken_for_a_file(machine, text) => bail!(problem),
         Some(text) => match text.parse().map_err(|error| Problem::usage(format!("{error}")))? {
@@ -94,8 +95,9 @@ fn of_this_folder(machine: &Machine, name: &str) -> Result<Option<Digest>> {
     };
     let mut found = names::in_folder(machine.store, name, Path::new("."))?;
     if found.is_none() {
-        found = names::last_of_first_release(machine.store)?
-            .and_then(|last| Some(last).filter(has_the_name).or_else(|| machine.store.recall("name", &name)));
+        found = names::last_of_first_release(machine.store)?.and_then(|last| {
+            Some(last).filter(has_the_name).or_else(|| machine.store.recall(&names::NamedByFirstRelease { name }))
+        });
     }
     match place::manifest_of(Path::new(&format!("{name}.lock"))) {
         Some(manifest) if found.is_none() => {

@@ -30,7 +30,7 @@ pub fn built(machine: &Machine) -> Result<Vec<Listed>> {
     let store = machine.store;
     let mut all: Vec<_> =
         names::all(store).into_iter().map(|named| (named.name, Some(named.folder), named.digest, named.time)).collect();
-    for digest in store.recall_all::<Digest>("name") {
+    for digest in store.recall_all::<names::NamedByFirstRelease>() {
         let lock = Image::find(store, &digest).and_then(|image| installed::lock_on_top(machine, &image).ok()?);
         if let Some(name) =
             lock.map(|embedded| embedded.lock.name()).filter(|name| all.iter().all(|other| other.0 != *name))

@@ -1,13 +1,20 @@
 //! What each command does, as a sequence of jobs: when a lock is fresh, what a name means, and what may be
 //! published after which check.
 
+mod attempts;
 pub mod build;
+pub mod bundle;
 pub mod cache;
-pub mod dockerfiles;
+mod dockerfile_flags;
+mod dockerfiles;
 pub mod doctor;
 pub mod images;
+pub mod init;
 pub mod list;
-pub mod locks;
+pub mod locked;
+mod manifests;
+pub mod projects;
 pub mod push;
 mod reach;
+mod second_build;
 pub mod verify;

@@ -11,9 +11,9 @@ use crate::store::Digest;
 use crate::util::Problem;
 use crate::verify::Subject;
 
-/// Sets `machine` up for the cache, and opens a push to `references` and the further tags.
+/// Opens the cache, and a push to `references` and the further tags.
 pub fn start(
-    machine: &mut Machine,
+    machine: &Machine,
     references: &[Reference],
     tags: &[String],
     cache: Option<&Reference>,
@@ -27,7 +27,7 @@ pub fn start(
             .store
             .share_results(Box::new(Cache::new(Destination::new(&machine.http, &machine.settings, cache), prefix)));
     }
-    machine.is_lazy = !references.is_empty();
+
     let tagged = |tag: &String| {
         let first = &references[0];
         let text = format!("{}/{}:{tag}", first.registry(), first.repository());

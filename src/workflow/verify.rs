@@ -10,11 +10,12 @@ use super::images;
 use crate::gpu::{Access, Selection};
 use crate::image::{Location, Platform};
 use crate::kubernetes::Cluster;
-use crate::lockfile::{EMBEDDED, Embedded, Lock, place};
+use crate::lockfile::{AnyLock, EMBEDDED, Embedded, place};
 use crate::machine::Machine;
 use crate::publish;
 use crate::registry::Destination;
 use crate::store::Digest;
+use crate::store::key;
 use crate::util::{Problem, text};
 use crate::verify::{Fleet, Report, Request, Subject, render};
 
@@ -76,7 +77,7 @@ pub fn open_attachment(machine: &Machine, image: &str) -> Result<Destination> {
 }
 
 pub fn run(
-    machine: &mut Machine,
+    machine: &Machine,
     request: &Request,
     runtime: Runtime,
     named: Option<&str>,
@@ -107,20 +108,27 @@ fn now() -> String {
     format!("{:.0}", jiff::Timestamp::now())
 }
 
+key! {
+    struct VerdictOn: "verdict" => bool { image: Digest }
+}
+key! {
+    struct ReportOn: "report" => String { image: Digest }
+}
+
 fn remember_report(machine: &Machine, digest: &Digest, table: &str, has_passed: bool) -> Result<()> {
-    machine.store.remember("verdict", digest, &has_passed)?;
-    machine.store.remember("report", digest, &format!("{}\n{table}", now()))
+    machine.store.remember(&VerdictOn { image: *digest }, &has_passed)?;
+    machine.store.remember(&ReportOn { image: *digest }, &format!("{}\n{table}", now()))
 }
 
 pub fn has_passed(machine: &Machine, digest: &Digest) -> Option<bool> {
-    machine.store.recall("verdict", digest)
+    machine.store.recall(&VerdictOn { image: *digest })
 }
 
 pub fn latest_report(machine: &Machine, digest: &Digest) -> Option<String> {
-    machine.store.recall("report", digest)
+    machine.store.recall(&ReportOn { image: *digest })
 }
 
-fn on_cluster(machine: &mut Machine, request: &Request, named: Option<&str>, cluster: &Cluster) -> Result<Fleet> {
+fn on_cluster(machine: &Machine, request: &Request, named: Option<&str>, cluster: &Cluster) -> Result<Fleet> {
     let Some(reference) = named.and_then(in_a_registry) else {
         bail!(
             Problem::usage("the nodes pull the image, so IMAGE must be a registry reference")
@@ -135,7 +143,7 @@ fn on_cluster(machine: &mut Machine, request: &Request, named: Option<&str>, clu
         .map_or(Platform::HOST, |node| if node.is_arm { Platform::Arm64 } else { Platform::Amd64 });
     let repository = format!("{}/{}", reference.registry(), reference.repository());
     // Only the layer with the lock comes to this machine.
-    machine.is_lazy = true;
+    let machine = &machine.lazy();
     let (digest, image) =
         machine.locate(&Location::Name(reference.whole(), reference), platform, std::path::Path::new("."))?;
     request.on_cluster(machine, Subject { name: &repository, digest, image: &image }, cluster, &nodes)
@@ -165,8 +173,12 @@ fn here(machine: &Machine, request: &Request, named: Option<&str>) -> Result<Rep
     });
     let own =
         || Some(PathBuf::from(EMBEDDED)).filter(|path| path.exists()).map(|path| Embedded::parse(&text::read(&path)?));
-    let named = lockfile.map(|path| Ok(Embedded { lock: Lock::read(&path)?, unknown: Default::default() }));
-    request.here(machine, named.or_else(own).transpose()?.as_ref(), digest.transpose()?)
+    let embedded = match lockfile.map(|path| AnyLock::read(&path)).transpose()? {
+        Some(AnyLock::Whole(lock)) => Some(Embedded { lock: *lock, unknown: Default::default() }),
+        // A Dockerfile's lock says nothing of what the image should hold.
+        Some(AnyLock::Pins(_)) | None => own().transpose()?,
+    };
+    request.here(machine, embedded.as_ref(), digest.transpose()?)
 }
 
 /// For `--verify` of other commands. Their standard output has their own result, so the report is logged.

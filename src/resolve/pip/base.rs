@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::assemble::Assembly;
+use crate::execute::Assembly;
 use crate::manifest::{Pip, PythonGlob};
 use crate::python::requirements_file::logical_lines;
 use crate::python::{Distribution, Inventory, Metadata, PackageName, Pin, Requirement, Unmet, Version};

@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context as _, Result, bail};
 
 use super::{Locker, sources};
-use crate::assemble::Assembly;
+use crate::execute::Assembly;
 use crate::lockfile::{Lock, Recipe};
 use crate::machine::Machine;
 use crate::manifest::{Pip, PipInputs, PythonGlob};

@@ -5,7 +5,7 @@ use anyhow::{Context as _, Result, bail};
 use super::Context;
 use super::solution::Versions;
 use super::tools::Request;
-use crate::assemble::SourceBuilder;
+use crate::execute::SourceBuilder;
 use crate::lockfile::Recipe;
 use crate::manifest::{BuildSettings, Tool};
 use crate::python::index::{Listing, PackageFile};
@@ -54,7 +54,7 @@ impl Context<'_> {
         let machine = self.locker.machine;
         let digest = offer.fetch(machine)?.digest;
         let sdist = match &offer.listing {
-            Listing::Project(place) => Sdist::of_project(machine.store, self.assembly.sources, place)?,
+            Listing::Project(place) => Sdist::of_project(machine.store, &self.assembly.sources, place)?,
             _ => Sdist::of_archive(machine.store, &offer.parsed.name, &digest, &offer.file_name)?,
         };
         Ok((sdist.validated()?, digest))

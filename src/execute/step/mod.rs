@@ -1,0 +1,60 @@
+//! Carries out a step's commands, or finds their result in the store.
+//!
+//! What happens depends on what the lock has for the step's key:
+//! - a proof: the step gives the proven result, or fails (`proven.rs`);
+//! - none: it runs once, from the lock's responses or with a network (`unproven.rs`), and may then be proven (`proof.rs`).
+
+mod job;
+mod proof;
+mod proven;
+mod released;
+mod setting;
+mod unproven;
+
+use anyhow::Result;
+
+use super::assembly::{Assembly, StepReport};
+use super::given::Given;
+use super::options::{Network, Proving};
+use crate::graph::Run;
+use crate::record::{self, Response};
+pub use proven::has_kept;
+pub use setting::Setting;
+use setting::Step;
+
+pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, setting: Setting) -> Result<()> {
+    let store = assembly.machine.store;
+    let step = Step { assembly, given, run, site: &given.node.site, setting, key: given.key()? };
+    let report = setting.in_flight.alone(step.key, || carry_out(&step))?;
+    // That offers them to the shared cache. They are not fetched for a result that is there without them.
+    let responses = &report.recording.responses;
+    if store.shares_results() && responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
+        record::share(store, responses)?;
+    }
+    if let Some(layer) = report.result.layer {
+        assembly.push_of_step(layer, &given.node.site.label, run.empty_layer)?;
+    }
+    assembly.state.steps.push(report.into());
+    Ok(())
+}
+
+fn carry_out(step: &Step) -> Result<StepReport> {
+    let pins = step.site.pins.clone().unwrap_or_default();
+    if !step.assembly.format.records_unnoticed {
+        return Ok(step.report(released::result(step, &pins.own)?, pins.own));
+    }
+    let may_record = step.site.pins.as_ref().is_some_and(|pins| !pins.is_final);
+    let network = if may_record { step.setting.options.network } else { Network::Closed };
+    if let Some((recording, proof)) = pins.proven_for(&step.key) {
+        let is_lost = || recording.kept.is_some_and(|layer| !has_kept(step.assembly.machine.store, &layer));
+        // A lock that is being written anyway can pin another layer in the place of a lost one.
+        if !(matches!(network, Network::Recorded { proving: Proving::AllAfresh, .. }) && is_lost()) {
+            return Ok(step.report(proven::result(step, recording, proof)?, recording.clone()));
+        }
+    }
+    match network {
+        Network::Closed => unproven::replayed(step, &pins),
+        Network::Open => unproven::without_lock(step),
+        Network::Recorded { attempt, proving } => unproven::recorded(step, &pins, attempt, proving),
+    }
+}

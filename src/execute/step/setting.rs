@@ -1,0 +1,103 @@
+//! A step with all that it is run in.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Result, bail};
+
+use crate::execute::assembly::{Assembly, StepReport, StepResult};
+use crate::execute::given::Given;
+use crate::execute::options::Options;
+use crate::graph::{Graph, InFlight, NodeId, Operation, Recording, Run, Site};
+use crate::manifest::Variable;
+use crate::record::Secrets;
+use crate::store::Digest;
+use crate::util::Problem;
+
+/// The build that a step is part of.
+#[derive(Clone, Copy)]
+pub struct Setting<'s> {
+    pub options: &'s Options,
+    pub in_flight: &'s InFlight,
+    /// Whether another node has failed.
+    pub is_stopping: &'s AtomicBool,
+    pub graph: &'s Graph,
+    pub id: NodeId,
+}
+
+pub struct Step<'s, 'a> {
+    /// The image below it.
+    pub assembly: &'s Assembly<'a>,
+    pub given: &'s Given<'s, 'a>,
+    pub run: &'s Run,
+    pub site: &'s Site,
+    pub setting: Setting<'s>,
+    /// Of all that it reads, apart from its responses and secrets.
+    pub key: Digest,
+}
+
+impl Step<'_, '_> {
+    /// As a message names it.
+    pub fn title(&self) -> String {
+        title_of(self.site)
+    }
+
+    pub fn report(&self, result: StepResult, recording: Arc<Recording>) -> StepReport {
+        StepReport { step: self.site.step.clone(), result, recording, has_new_responses: false }
+    }
+
+    pub fn stand_ins(&self) -> Secrets {
+        Secrets::stand_ins(self.run.secrets.iter().map(Variable::as_str))
+    }
+
+    pub fn real_secrets(&self) -> Result<Secrets> {
+        let mut secrets = Secrets::default();
+        for name in self.run.secrets.iter().map(Variable::as_str) {
+            let Some(value) = self.assembly.machine.grants.secret(name, &self.setting.options.secret_variables) else {
+                let hint = format!("pass `--secret id={name},src=FILE`; for a manifest, the variable {name} will do");
+                bail!(Problem::usage(format!("{} needs the secret {name}", self.title())).hint(hint));
+            };
+            secrets.add(name, value);
+        }
+        Ok(secrets)
+    }
+
+    /// Does for this step and those above it whatever could otherwise fail between two of them.
+    pub fn make_ready(&self) -> Result<()> {
+        let Assembly { machine, sources, fetcher, image, state, .. } = self.assembly;
+        let coming = self.setting.graph.built_on(self.setting.id).filter_map(|node| match &node.operation {
+            Operation::Run(run) => Some((run, &node.site)),
+            _ => None,
+        });
+        let coming: Vec<_> = coming.collect();
+        for (run, site) in &coming {
+            if run.makes_a_layer() {
+                machine.sandbox.require_many_ids(&title_of(site))?;
+            }
+            for (name, (_, files)) in sources.0.iter().filter(|(name, _)| run.sources.contains(name)) {
+                files.checkout(machine.store, &format!("src/{name}"))?;
+            }
+        }
+        fetcher.all(state.packages.iter().flat_map(|plan| &plan.packages).filter(|pin| pin.late && pin.is_wheel()))?;
+        machine.sandbox.unpack(&self.given.tools().layers(image))?;
+        coming.iter().try_for_each(|(_, site)| machine.store.require_room(site.disk, &title_of(site)))
+    }
+
+    /// For a step that has just been given responses from its lock.
+    pub fn tell_of_replay(&self, count: usize) {
+        if count > 0 {
+            let name = &self.site.step;
+            tracing::info!(
+                "Replayed {count} of the lock's downloads for {}; `mlimg lock --upgrade {name}` asks their servers again",
+                self.title()
+            );
+        }
+    }
+}
+
+fn title_of(site: &Site) -> String {
+    match &site.stage {
+        Some(stage) => format!("the step {} of {stage}", site.step),
+        None => format!("the step {}", site.step),
+    }
+}

@@ -1,0 +1,195 @@
+//! A step whose key its lock has no proof for, as after an edit to the code below it. It runs once.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::proof;
+use super::setting::Step;
+use crate::execute::assembly::{StepReport, StepResult};
+use crate::execute::options::Proving;
+use crate::graph::{Pins, Recording};
+use crate::machine::Machine;
+use crate::record::{self, Asked, Mode, Response, Secrets};
+use crate::store::{Digest, key};
+use crate::util::Problem;
+
+key! {
+    /// A run that needed no response but the `known` ones.
+    struct FromPins<'a>: "step" => Replayed { format: String, step: Digest, known: &'a [Response], secrets: Digest }
+}
+key! {
+    /// The latest such run, for `run` and `verify`, which take no secrets. It is never shared.
+    struct WithAnySecrets<'a>: "step" => Replayed { step: Digest, known: &'a [Response] }
+}
+key! {
+    struct WithoutLock: "step" => Ran { format: String, step: Digest, secrets: Digest }
+}
+key! {
+    struct FirstRun: "recording" => Ran { attempt: Digest, step: Digest, secrets: Digest }
+}
+key! {
+    struct ProvenRun: "recording" => Recording { attempt: Digest, step: Digest, secrets: Digest, files: Digest }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Replayed {
+    result: StepResult,
+    asked: BTreeSet<Asked>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ran {
+    result: StepResult,
+    responses: Vec<Response>,
+}
+
+impl Ran {
+    fn is_usable(&self, machine: &Machine) -> bool {
+        let mut bodies = self.responses.iter().filter_map(Response::blob);
+        self.result.is_usable(machine) && bodies.all(|blob| machine.store.has(&blob))
+    }
+}
+
+impl Replayed {
+    fn new(ran: Ran) -> Self {
+        Self { result: ran.result, asked: ran.responses.into_iter().map(|response| response.request).collect() }
+    }
+
+    fn with_responses(self, known: &[Response]) -> Ran {
+        let was_asked = |request: &Asked| self.asked.contains(request) || self.asked.contains(&request.as_head());
+        let responses = known.iter().filter(|response| was_asked(&response.request)).cloned().collect();
+        Ran { result: self.result, responses }
+    }
+
+    /// It is said to have had all of its own responses, as a client may ask for some only on some runs.
+    fn report(self, step: &Step, pins: &Pins, known: &[Response]) -> StepReport {
+        let own: BTreeSet<_> = pins.own.responses.iter().map(|response| &response.request).collect();
+        let is_used = |request: &Asked| own.contains(request) || (self.asked.contains(request) && !request.is_head());
+        let responses = known.iter().filter(|response| is_used(&response.request)).cloned().collect();
+        step.report(self.result, Recording { responses, ..Recording::default() }.into())
+    }
+}
+
+fn from_pins<'k>(step: &Step, known: &'k [Response], secrets: &Secrets) -> Result<FromPins<'k>> {
+    Ok(FromPins { format: step.assembly.format.key(), step: step.key, known, secrets: secrets.digest()? })
+}
+
+/// With no network.
+pub fn replayed(step: &Step, pins: &Pins) -> Result<StepReport> {
+    let machine = step.assembly.machine;
+    let known = if step.run.is_recorded() { pins.responses() } else { Vec::new() };
+    let is_usable = |replayed: &Replayed| replayed.result.is_usable(machine);
+    let latest = WithAnySecrets { step: step.key, known: &known };
+    let secrets = match step.real_secrets() {
+        Ok(secrets) => secrets,
+        Err(missing) => {
+            let replayed = machine.store.recall(&latest).filter(is_usable).ok_or(missing)?;
+            return Ok(replayed.report(step, pins, &known));
+        }
+    };
+    let key = from_pins(step, &known, &secrets)?;
+    let replayed = match machine.store.look_up(&key, is_usable)? {
+        Some(replayed) if step.site.pins.is_some() => replayed,
+        Some(replayed) => {
+            tracing::info!("The step {} has run before", step.site.step);
+            replayed
+        }
+        None => machine.store.keep(&key, Replayed::new(replay(step, pins, &known, &secrets)?))?,
+    };
+    if !step.run.secrets.is_empty() {
+        machine.store.remember(&latest, &replayed)?;
+    }
+    Ok(replayed.report(step, pins, &known))
+}
+
+fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Result<Ran> {
+    step.make_ready()?;
+    // The step may no longer need all of these, and each that it does need is tried again when it asks.
+    record::fetch_ahead(step.assembly.machine, &pins.own.responses).ok();
+    let tape = step.tape(Mode::Replaying, known, secrets);
+    let result = step.run_from(&tape, secrets);
+    if let Some(request) = tape.first_unknown() {
+        let problem = Problem::stale(format!("the lock is stale: {} asks for {request}, which it lacks", step.title()));
+        let name = &step.site.step;
+        bail!(problem.hint(format!("run `mlimg lock` with the same flags; for a manifest, add `--upgrade {name}`")));
+    }
+    let ran = Ran { result: result?, responses: tape.responses() };
+    step.tell_of_replay(ran.responses.len());
+    Ok(ran)
+}
+
+pub fn without_lock(step: &Step) -> Result<StepReport> {
+    let machine = step.assembly.machine;
+    let secrets = step.real_secrets()?;
+    let key = WithoutLock { format: step.assembly.format.key(), step: step.key, secrets: secrets.digest()? };
+    let run = || with_network(step, &Pins::default(), &[], &secrets);
+    let Ran { result, responses } = machine.store.memoize(&key, |ran| ran.result.is_usable(machine), run)?;
+    Ok(step.report(result, Recording { responses, ..Recording::default() }.into()))
+}
+
+/// For a lock, which may or may not have to be written.
+pub fn recorded(step: &Step, pins: &Pins, attempt: Digest, proving: Proving) -> Result<StepReport> {
+    let machine = step.assembly.machine;
+    let store = machine.store;
+    let known = if step.run.is_recorded() { pins.responses() } else { Vec::new() };
+    let secrets = step.real_secrets()?;
+    let plain = from_pins(step, &known, &secrets)?;
+    let first = FirstRun { attempt, step: step.key, secrets: secrets.digest()? };
+    let earlier = || {
+        let replayed = store.look_up(&plain, |replayed| replayed.result.is_usable(machine))?;
+        anyhow::Ok(replayed.map(|replayed| replayed.with_responses(&known)))
+    };
+    let ran = match store.recall(&first).filter(|ran| ran.is_usable(machine)) {
+        Some(ran) => ran,
+        None if proving != Proving::AllAfresh
+            && let Some(ran) = earlier()? =>
+        {
+            ran
+        }
+        None => {
+            let ran = with_network(step, pins, &known, &secrets)?;
+            store.remember(&first, &ran)?;
+            ran
+        }
+    };
+    let has_new_responses = ran.responses.iter().any(|response| !is_among(&known, response));
+    if proving == Proving::ThoseWithNewRequests && !has_new_responses {
+        return Ok(store.keep(&plain, Replayed::new(ran))?.report(step, pins, &known));
+    }
+    let second = ProvenRun { attempt, step: step.key, secrets: secrets.digest()?, files: ran.result.digest()? };
+    let prove = || proof::prove(step, &ran.result, &ran.responses, &secrets);
+    let recording = store.memoize(&second, |recording| recording.responses == ran.responses, prove)?;
+    Ok(StepReport { has_new_responses, ..step.report(ran.result, recording.into()) })
+}
+
+/// `known` is sorted by request. A known GET also answers a HEAD.
+fn is_among(known: &[Response], response: &Response) -> bool {
+    let find = |request: &Asked| known.binary_search_by(|other| other.request.cmp(request)).ok();
+    match find(&response.request) {
+        Some(position) => known[position] == *response,
+        None => response.request.is_head() && find(&response.request.as_get()).is_some(),
+    }
+}
+
+/// The known responses are used where the step asks the same.
+fn with_network(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Result<Ran> {
+    step.make_ready()?;
+    record::share(step.assembly.machine.store, &pins.own.responses).with_context(|| step.title())?;
+    let tape = step.tape(Mode::Recording, known, secrets);
+    match step.run_from(&tape, secrets) {
+        Ok(result) => {
+            let responses = tape.responses();
+            step.tell_of_replay(responses.iter().filter(|response| is_among(known, response)).count());
+            Ok(Ran { result, responses })
+        }
+        // An index from before may not list what the step now wants.
+        Err(_) if tape.may_be_outdated() && !step.setting.is_stopping.load(Ordering::Relaxed) => {
+            tracing::warn!("{} fails with its earlier responses, so it is recorded anew", step.title());
+            with_network(step, &Pins::default(), &[], secrets)
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,83 @@
+//! What a node has beside its operation. None of it is in the operation's key, so a change here reruns nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::layer::Layer;
+use crate::manifest::Proof;
+use crate::record::Response;
+use crate::store::Digest;
+use crate::transfer::Transfer;
+
+#[derive(Clone, Default)]
+pub struct Site {
+    /// What the image's history says of its layer.
+    pub label: String,
+    /// Starts the message of a failure, as in `Dockerfile: line 4`.
+    pub place: Option<String>,
+    /// A step's name, and that of its image.
+    pub step: String,
+    pub image: String,
+    /// Marks a step's output if other stages may be writing too.
+    pub stage: Option<String>,
+    pub timeout: Option<Duration>,
+    /// The free space that a step insists on.
+    pub disk: u64,
+    /// Its transfers with their paths on this machine. The operation has only the hashes of their files.
+    pub local_files: Vec<Transfer>,
+    /// `None` for a step that a lock neither records nor proves.
+    pub pins: Option<Pins>,
+}
+
+/// What a lock has for a step.
+#[derive(Clone, Default)]
+pub struct Pins {
+    pub own: Arc<Recording>,
+    /// Those that may stand in for it: by their keys, or for single requests. The earlier one wins.
+    pub others: Arc<[Arc<Recording>]>,
+    /// Whether the step must do with these, even in a build that records others.
+    pub is_final: bool,
+}
+
+/// One run of a step, as a lock has it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recording {
+    pub responses: Vec<Response>,
+    /// Its layer, if a second run gave another.
+    pub kept: Option<Layer>,
+    pub proof: Option<Proof>,
+}
+
+impl Site {
+    /// Two nodes with one `key` are still two if they give their layers other labels, or are pinned otherwise.
+    pub(super) fn identity(&self, key: Digest) -> Result<Digest> {
+        #[derive(Serialize)]
+        struct Identity<'a> {
+            key: Digest,
+            label: &'a str,
+            pins: Option<&'a Recording>,
+        }
+        Digest::of_value(&Identity { key, label: &self.label, pins: self.pins.as_ref().map(|pins| &*pins.own) })
+    }
+}
+
+impl Pins {
+    fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Recording>> {
+        [&self.own].into_iter().chain(self.others.iter())
+    }
+
+    pub fn proven_for(&self, key: &Digest) -> Option<(&Arc<Recording>, Proof)> {
+        self.all().find_map(|recording| Some((recording, recording.proof.filter(|proof| proof.inputs == *key)?)))
+    }
+
+    /// One response for each request that any of them has, sorted by request.
+    pub fn responses(&self) -> Vec<Response> {
+        let last_to_first = self.all().rev().flat_map(|recording| &recording.responses);
+        let by_request: std::collections::BTreeMap<_, _> =
+            last_to_first.map(|response| (&response.request, response)).collect();
+        by_request.into_values().cloned().collect()
+    }
+}
