@@ -91,10 +91,10 @@ impl Format {
         checks_built_wheels: false,
         describes_parts: false,
         follows_snapshot_links: false,
-        apt_script: include_str!("apt/install.sh"),
+        apt_script: include_str!("packages/apt/install.sh"),
         step_script: include_str!("execute/script.sh"),
-        backend_script: include_str!("python/backend.py"),
-        bytecode_script: include_str!("python/compile.py"),
+        backend_script: include_str!("packages/python/backend.py"),
+        bytecode_script: include_str!("packages/python/compile.py"),
         orders_times: false,
         knows_caches: false,
         copies_like_buildkit: false,
@@ -115,7 +115,7 @@ impl Format {
         checks_built_wheels: true,
         describes_parts: true,
         follows_snapshot_links: true,
-        apt_script: concat!(include_str!("apt/install.sh"), include_str!("apt/even_out.sh")),
+        apt_script: concat!(include_str!("packages/apt/install.sh"), include_str!("packages/apt/even_out.sh")),
         ..Self::FIRST
     };
 

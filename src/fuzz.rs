@@ -12,10 +12,14 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::documents::{lockfile, manifest};
 use crate::format::Format;
-use crate::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
-use crate::store::{Digest, Store};
-use crate::{apt, conda, dockerfile, image, import, lockfile, manifest, python, resolve, source, util};
+use crate::frontend::{dockerfile, import, resolve};
+use crate::oci::image;
+use crate::oci::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
+use crate::packages::{apt, conda, python, source};
+use crate::platform::store::{Digest, Store};
+use crate::text;
 
 const PIECES: &[&str] = &[
     "",
@@ -134,8 +138,8 @@ fn requirements_addresses_and_patterns() {
         text.parse::<python::Requirement>().map(|parsed| parsed.to_string()).ok();
         drop((python::Requirement::declared(text), python::FileName::parse(text), resolve::expand_any(text)));
         drop((text.parse::<image::Location>(), text.parse::<source::Remote>(), text.parse::<source::Place>()));
-        drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), util::text::redact(text)));
-        text.parse::<util::WebUrl>().map(|url| url.file_name()).ok();
+        drop((text.parse::<apt::Wanted>(), text.parse::<Digest>(), text::redact(text)));
+        text.parse::<crate::platform::WebUrl>().map(|url| url.file_name()).ok();
         let Ok(patterns) = serde_json::from_value::<source::Patterns>(text.lines().collect()) else { return };
         for format in [Format::FIRST, Format::NEWEST] {
             patterns.matcher(format).map(|matcher| matcher.matches("a/b", false)).ok();
@@ -229,10 +233,10 @@ fn package_records_and_index_pages() {
 #[test]
 fn manifests_and_locks() {
     texts(&[include_str!("../images/llama2-70b.toml"), include_str!("../tests/fixtures/every-key.lock")], |text| {
-        drop((util::text::parse_toml::<manifest::Sections>("a", text), lockfile::Embedded::parse(text)));
+        drop((text::parse_toml::<manifest::Sections>("a", text), lockfile::Embedded::parse(text)));
         drop(lockfile::AnyLock::parse("a", text).map(|lock| lock.recorded_blobs()));
         lockfile::Lock::parse("a", text)
-            .map(|lock| (lock.to_toml(), crate::order::budget::wheel_layers(&lock, true).is_ok()))
+            .map(|lock| (lock.to_toml(), crate::documents::order::budget::wheel_layers(&lock, true).is_ok()))
             .ok();
     });
 }
@@ -247,15 +251,15 @@ fn requests_to_the_proxy() {
         b"GET /a HTTP/1.0\r\nRange: bytes=1-2\r\nContent-Encoding: gzip\r\nContent-Length: 1\r\n\r\na",
     ];
     mutations(&valid, |bytes| {
-        crate::sandbox::answer_name_query(bytes);
-        for service in [crate::record::Service::Tokens, crate::record::Service::LargeFiles] {
+        crate::machine::sandbox::answer_name_query(bytes);
+        for service in [crate::inputs::record::Service::Tokens, crate::inputs::record::Service::LargeFiles] {
             service.without_tokens("a", bytes);
         }
         let answer = |request, _| {
-            let range = crate::record::Request::decode(request).ok().and_then(|request| request.range(9));
+            let range = crate::inputs::record::Request::decode(request).ok().and_then(|request| request.range(9));
             assert!(range.is_none_or(|(first, length)| length == 0 || first + length <= 9));
         };
-        drop(crate::http::server::exchange(bytes, &answer));
+        drop(crate::platform::http::server::exchange(bytes, &answer));
     });
 }
 
@@ -340,7 +344,7 @@ fn layers() {
         tree.read(store, "a/passwd").ok();
         source::unpack(store, store.open_blob(&blob.digest).unwrap(), "a").ok();
         tree.read(store, "etc/passwd").ok();
-        crate::accounts::Accounts::read(store, &tree).and_then(|accounts| accounts.identity("me:1")).ok();
+        crate::packages::accounts::Accounts::read(store, &tree).and_then(|accounts| accounts.identity("me:1")).ok();
     });
 }
 

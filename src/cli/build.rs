@@ -7,14 +7,14 @@ use oci_spec::distribution::Reference;
 
 use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
-use crate::accounts::Replacement;
-use crate::grants::Grants;
-use crate::image::Platform;
-use crate::workflow::projects::Locking;
+use crate::commands::projects::Locking;
+use crate::machine::grants::Grants;
+use crate::oci::image::Platform;
+use crate::packages::accounts::Replacement;
 
+use crate::commands::build::{Output, Request};
+use crate::commands::images::reference;
 use crate::machine::Machine;
-use crate::workflow::build::{Output, Request};
-use crate::workflow::images::reference;
 
 #[derive(clap::Args)]
 pub struct Arguments {

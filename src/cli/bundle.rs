@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::docker_flags::BuildArguments;
 use super::{Options, print};
-use crate::image::Platform;
+use crate::commands::bundle;
+use crate::commands::projects::{self, Locking, Wish};
 use crate::machine::Machine;
-use crate::workflow::bundle;
-use crate::workflow::projects::{self, Locking, Wish};
+use crate::oci::image::Platform;
 
 #[derive(clap::Args)]
 pub struct Arguments {

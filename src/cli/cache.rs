@@ -7,9 +7,9 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::Options;
+use crate::commands::cache::{self, Pruning};
 use crate::machine::Machine;
-use crate::store::PARTS;
-use crate::workflow::cache::{self, Pruning};
+use crate::platform::store::PARTS;
 
 #[derive(clap::Subcommand)]
 pub enum Action {

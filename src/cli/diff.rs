@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::{Options, print};
-use crate::inspect;
+use crate::commands::images;
+use crate::deliver::inspect;
 use crate::machine::Machine;
-use crate::workflow::images;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::grants::GrantArguments;
-use crate::dockerfile::Flags;
-use crate::image::{Location, Platform};
-use crate::util::Problem;
+use crate::frontend::dockerfile::Flags;
+use crate::oci::image::{Location, Platform};
+use crate::report::Problem;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For a Dockerfile")]

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Result, bail};
 
-use crate::grants::Grants;
-use crate::util::Problem;
+use crate::machine::grants::Grants;
+use crate::report::Problem;
 
 /// As in BuildKit.
 const LARGEST_SECRET: u64 = 500 << 10;

@@ -7,9 +7,9 @@ use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
 
 use super::Options;
+use crate::commands::list::{self, Listed};
 use crate::machine::Machine;
-use crate::util::text;
-use crate::workflow::list::{self, Listed};
+use crate::text;
 
 pub fn execute(machine: &Machine, options: &Options) -> Result<u8> {
     let images = list::built(machine)?;

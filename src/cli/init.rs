@@ -8,12 +8,13 @@ use serde_json::json;
 
 use super::docker_flags::DockerArguments;
 use super::{Options, print};
+use crate::commands::{init, projects};
+use crate::documents::manifest::Manifest;
 use crate::format::Format;
-use crate::import;
+use crate::frontend::import;
 use crate::machine::Machine;
-use crate::manifest::Manifest;
-use crate::util::{Problem, files};
-use crate::workflow::{init, projects};
+use crate::platform::files;
+use crate::report::Problem;
 
 #[derive(clap::Args)]
 pub struct Arguments {

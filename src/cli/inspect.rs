@@ -7,12 +7,12 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::{Options, page, print};
-use crate::inspect::{self, Overview};
-use crate::installed::Contents;
+use crate::commands::{images, verify};
+use crate::deliver::inspect::{self, Overview};
+use crate::deliver::publish::sbom;
+use crate::documents::installed::Contents;
 use crate::machine::Machine;
-use crate::publish::sbom;
-use crate::util::files;
-use crate::workflow::{images, verify};
+use crate::platform::files;
 
 #[derive(clap::Args)]
 pub struct Arguments {

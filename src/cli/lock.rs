@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::docker_flags::DockerArguments;
 use super::{Options, print};
-use crate::image::Platform;
-use crate::lockfile::place;
+use crate::commands::locked::Update;
+use crate::commands::projects::{Project, Wish};
+use crate::documents::lockfile::place;
+use crate::frontend::resolve::Upgrade;
 use crate::machine::Machine;
-use crate::resolve::Upgrade;
-use crate::util::Problem;
-use crate::workflow::locked::Update;
-use crate::workflow::projects::{Project, Wish};
+use crate::oci::image::Platform;
+use crate::report::Problem;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -28,14 +28,15 @@ use anyhow::{Result, anyhow};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
-use crate::grants::Grants;
-use crate::http::Http;
+use crate::commands;
+use crate::deliver::verify::render;
 use crate::machine::Machine;
-use crate::store::Store;
-use crate::util::settings::{self, Settings};
-use crate::util::{Problem, text};
-use crate::verify::render;
-use crate::workflow;
+use crate::machine::grants::Grants;
+use crate::platform::http::Http;
+use crate::platform::settings::{self, Settings};
+use crate::platform::store::Store;
+use crate::report::Problem;
+use crate::text;
 
 /// Locked, reproducible container images for machine learning, with no daemon.
 #[derive(Parser)]
@@ -139,7 +140,7 @@ fn report(error: &anyhow::Error) -> serde_json::Value {
 
 fn execute(cli: &Cli) -> Result<u8> {
     let settings = Settings::load()?;
-    settings.uv.iter().for_each(|program| crate::python::uv::choose(program));
+    settings.uv.iter().for_each(|program| crate::packages::python::uv::choose(program));
     let mut store = Store::open(&settings::store_folder()?)?;
     // Looking after the store is no use of what it holds.
     store.set_limit(settings.store_limit.filter(|_| !matches!(cli.command, Command::Cache(_))).map(|size| size.0));
@@ -168,7 +169,7 @@ fn execute(cli: &Cli) -> Result<u8> {
                 Ok(0)
             }
             Command::Schema => {
-                print(crate::manifest::SCHEMA.trim_end());
+                print(crate::documents::manifest::SCHEMA.trim_end());
                 Ok(0)
             }
             Command::Lock(arguments) => lock::execute(machine, arguments, &cli.options),
@@ -181,7 +182,7 @@ fn execute(cli: &Cli) -> Result<u8> {
             Command::Bundle(arguments) => bundle::execute(machine, arguments, &cli.options),
             Command::Images => images::execute(machine, &cli.options),
             Command::Doctor => {
-                let (checks, ok) = workflow::doctor::examine(machine);
+                let (checks, ok) = commands::doctor::examine(machine);
                 cli.options.show(json!({"ok": ok, "checks": checks}), render::rows(&checks));
                 Ok(if ok { 0 } else { 3 })
             }
@@ -190,7 +191,7 @@ fn execute(cli: &Cli) -> Result<u8> {
     });
     if store.may_be_untidy() {
         let machine = Machine::new(&store, settings.clone(), Http::new(&settings, true), workers, grants);
-        if let Err(error) = workflow::cache::tidy(&machine) {
+        if let Err(error) = commands::cache::tidy(&machine) {
             tracing::warn!("cannot tidy the store: {error:#}");
         }
     }

@@ -8,10 +8,10 @@ use serde_json::json;
 use super::docker_flags::BuildArguments;
 use super::grants::GrantArguments;
 use super::{Options, lock, print};
-use crate::image::Platform;
+use crate::oci::image::Platform;
 
+use crate::commands::projects::{Project, Wish};
 use crate::machine::Machine;
-use crate::workflow::projects::{Project, Wish};
 
 #[derive(clap::Args)]
 pub struct Arguments {

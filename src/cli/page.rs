@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use html_escape::encode_double_quoted_attribute as escape;
 use indicatif::HumanBytes;
 
-use crate::inspect::Overview;
-use crate::util::text;
+use crate::deliver::inspect::Overview;
+use crate::text;
 
 /// The treemap's width over its height, as page.css has it.
 const ASPECT: f64 = 2.0;
@@ -26,7 +26,7 @@ pub fn render(overview: &Overview, report: Option<&str>) -> String {
     });
     let waste =
         overview.waste.iter().map(|waste| format!("<li><b>{}</b>: {}", HumanBytes(waste.size), escape(&waste.detail)));
-    let base = overview.base.iter().map(|change| format!("<li>{}", escape(&crate::inspect::fate(change))));
+    let base = overview.base.iter().map(|change| format!("<li>{}", escape(&crate::deliver::inspect::fate(change))));
     let list = |items: String, otherwise: &str| {
         if items.is_empty() { format!("<p>{otherwise}</p>") } else { format!("<ul>{items}</ul>") }
     };

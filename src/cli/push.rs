@@ -5,9 +5,9 @@ use oci_spec::distribution::Reference;
 use serde_json::json;
 
 use super::Options;
+use crate::commands::{self, images::reference};
+use crate::deliver::publish::Push;
 use crate::machine::Machine;
-use crate::publish::Push;
-use crate::workflow::{self, images::reference};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -41,7 +41,7 @@ pub struct Publishing {
 
 impl Publishing {
     pub fn start(&self, machine: &Machine, references: &[Reference]) -> Result<Option<Push>> {
-        workflow::push::start(
+        commands::push::start(
             machine,
             references,
             if references.is_empty() { &[] } else { &self.tags },
@@ -55,7 +55,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
     let Some(push) = arguments.publishing.start(machine, std::slice::from_ref(&arguments.reference))? else {
         return Ok(0);
     };
-    let digest = workflow::push::existing(
+    let digest = commands::push::existing(
         machine,
         &push,
         &arguments.images,

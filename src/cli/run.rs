@@ -7,12 +7,12 @@ use serde_json::json;
 
 use super::Options;
 use super::gpus::Gpus;
-use crate::gpu::Selection;
-use crate::launch::Launch;
-use crate::launch::other_runtimes::{Engine, Start};
+use crate::commands::images;
+use crate::deliver::launch::Launch;
+use crate::deliver::launch::other_runtimes::{Engine, Start};
 use crate::machine::Machine;
-use crate::sandbox::{Job, Mount};
-use crate::workflow::images;
+use crate::machine::gpu::Selection;
+use crate::machine::sandbox::{Job, Mount};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -10,8 +10,8 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::Options;
-use crate::util::progress::{self, Meter};
-use crate::util::text;
+use crate::report::progress::{self, Meter};
+use crate::text;
 
 /// Without a terminal, smaller transfers than this get no line of their own.
 const WORTH_A_LINE: u64 = 1 << 20;

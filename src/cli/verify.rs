@@ -7,13 +7,13 @@ use anyhow::Result;
 
 use super::Options;
 use super::gpus::Gpus;
-use crate::gpu::Precision;
-use crate::kubernetes::Cluster;
+use crate::commands::verify::{self, Runtime};
+use crate::deliver::verify::{Request, render};
+use crate::documents::manifest::Timeout;
 use crate::machine::Machine;
-use crate::manifest::Timeout;
-use crate::util::files;
-use crate::verify::{Request, render};
-use crate::workflow::verify::{self, Runtime};
+use crate::machine::gpu::Precision;
+use crate::machine::kubernetes::Cluster;
+use crate::platform::files;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -8,16 +8,16 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::clock::Clock;
-use crate::accounts::{self, Accounts, User, Wish};
 use crate::format::Format;
 use crate::graph::{EmptyLayer, Recording};
-use crate::image::{Image, Platform};
-use crate::layer::{Layer, Tree, list};
 use crate::machine::Machine;
-use crate::python::{self, Fetcher, Pin};
-use crate::source::{Files, Sources};
-use crate::store::{Blob, Digest, Key};
-use crate::util::Problem;
+use crate::oci::image::{Image, Platform};
+use crate::oci::layer::{Layer, Tree, list};
+use crate::packages::accounts::{self, Accounts, User, Wish};
+use crate::packages::python::{self, Fetcher, Pin};
+use crate::packages::source::{Files, Sources};
+use crate::platform::store::{Blob, Digest, Key};
+use crate::report::Problem;
 
 #[derive(Clone)]
 pub struct Assembly<'a> {

@@ -8,16 +8,16 @@ use anyhow::{Result, bail};
 use super::assembly::{Assembly, Listeners, State, cached_layer};
 use super::clock::Clock;
 use super::given::{Given, Outcome};
-use crate::apt;
 use crate::graph::operation::{Base, Origin};
-use crate::image::{Image, Platform};
-use crate::layer::{Layer, Tree};
 use crate::machine::Machine;
-use crate::python::Fetcher;
-use crate::sandbox::require_runnable;
-use crate::source::Sources;
-use crate::store::key;
-use crate::util::Problem;
+use crate::machine::sandbox::require_runnable;
+use crate::oci::image::{Image, Platform};
+use crate::oci::layer::{Layer, Tree};
+use crate::packages::apt;
+use crate::packages::python::Fetcher;
+use crate::packages::source::Sources;
+use crate::platform::store::key;
+use crate::report::Problem;
 
 key! {
     struct Bootstrapped<'a>: "bootstrap" => Layer { platform: Platform, packages: apt::PlanKey<'a> }

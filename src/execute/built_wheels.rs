@@ -6,10 +6,11 @@ use anyhow::{Result, bail};
 
 use super::assembly::Assembly;
 use crate::graph::operation::Prepare;
-use crate::python::{self, Inventory, Metadata, PackageName, Pin, Plan, Unmet, Version};
-use crate::store::{Digest, key};
+use crate::packages::python::{self, Inventory, Metadata, PackageName, Pin, Plan, Unmet, Version};
+use crate::platform::store::{Digest, key};
 
-use crate::util::{Problem, text};
+use crate::report::Problem;
+use crate::text;
 
 pub type Installed<'a> = BTreeMap<PackageName, (Version, &'a Metadata)>;
 

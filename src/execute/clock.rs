@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 
 use crate::format::EPOCH;
-use crate::image::Image;
-use crate::layer::Tree;
-use crate::util::Problem;
+use crate::oci::image::Image;
+use crate::oci::layer::Tree;
+use crate::report::Problem;
 
 /// Zip files, and so wheels, count time in steps of two seconds.
 const TICK: u64 = 2;

@@ -9,12 +9,14 @@ use anyhow::{Context, Result};
 
 use super::assembly::{Assembly, cached_layer};
 use super::wheels::deletions;
-use crate::conda::{self, Contents, Pin, Plan};
 use crate::graph::operation::Conda;
-use crate::layer::Layer;
-use crate::sandbox::{Capture, Job, require_runnable};
-use crate::store::key;
-use crate::util::{parallel, progress::Task, text};
+use crate::machine::sandbox::{Capture, Job, require_runnable};
+use crate::oci::layer::Layer;
+use crate::packages::conda::{self, Contents, Pin, Plan};
+use crate::platform::parallel;
+use crate::platform::store::key;
+use crate::report::progress::Task;
+use crate::text;
 
 const LINK_SCRIPT: &str = include_str!("link.sh");
 
@@ -115,7 +117,7 @@ fn link(assembly: &Assembly, plan: &Plan) -> Result<Layer> {
         ("PREFIX", prefix.to_owned()),
         ("CONDA_PREFIX", prefix.to_owned()),
         ("COMPILES", if plan.bytecode { "yes" } else { "" }.to_owned()),
-        ("PATH", format!("{prefix}/bin:{}", crate::image::DEFAULT_PATH)),
+        ("PATH", format!("{prefix}/bin:{}", crate::oci::image::DEFAULT_PATH)),
     ];
     let job = Job::new(command).with_variables(variables.map(|(name, value)| (name.to_owned(), value)));
     let capture = Capture { format, ..Capture::default() };

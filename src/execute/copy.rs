@@ -6,14 +6,15 @@ use super::assembly::{Assembly, cached_layer};
 use super::clock::Clock;
 use super::given::Given;
 use super::transfers::files_of;
-use crate::accounts::Accounts;
+use crate::documents::manifest::Copy;
 use crate::graph::Role;
-use crate::layer::{Layer, Tree};
-use crate::manifest::Copy;
-use crate::source::{Files, Item, Place};
-use crate::store::{Digest, Store, key};
-use crate::transfer::{Chosen, Destination, Manner, Times};
-use crate::util::{Problem, text};
+use crate::inputs::transfer::{Chosen, Destination, Manner, Times};
+use crate::oci::layer::{Layer, Tree};
+use crate::packages::accounts::Accounts;
+use crate::packages::source::{Files, Item, Place};
+use crate::platform::store::{Digest, Store, key};
+use crate::report::Problem;
+use crate::text;
 
 key! {
     /// With the name of a single file.

@@ -3,10 +3,11 @@
 use anyhow::Result;
 
 use super::assembly::{Assembly, cached_layer};
-use crate::layer::Layer;
-use crate::sandbox::require_runnable;
-use crate::store::key;
-use crate::{apt, installed};
+use crate::documents::installed;
+use crate::machine::sandbox::require_runnable;
+use crate::oci::layer::Layer;
+use crate::packages::apt;
+use crate::platform::store::key;
 
 key! {
     struct LayerOfDebs<'a>: "apt" => Layer { below: &'a [Layer], packages: apt::PlanKey<'a> }

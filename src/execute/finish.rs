@@ -7,13 +7,13 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::assembly::{Assembly, cached_layer};
-use crate::accounts::User;
+use crate::documents::manifest::{Healthcheck, ImageSettings, Probe};
 use crate::graph::operation::Finish;
-use crate::image::Image;
-use crate::layer::{Compression, Layer, to_zstd};
-use crate::manifest::{Healthcheck, ImageSettings, Probe};
-use crate::store::key;
-use crate::util::parallel;
+use crate::oci::image::Image;
+use crate::oci::layer::{Compression, Layer, to_zstd};
+use crate::packages::accounts::User;
+use crate::platform::parallel;
+use crate::platform::store::key;
 
 key! {
     struct InZstd: "zstd" => Layer { layer: Layer }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use super::assembly::Assembly;
 use super::tool_layers::ToolLayers;
 use crate::graph::{Inputs, Node, Role, key_of};
-use crate::source::{Name, Sources};
-use crate::store::Digest;
+use crate::packages::source::{Name, Sources};
+use crate::platform::store::Digest;
 
 /// The result of a node.
 pub enum Outcome<'a> {

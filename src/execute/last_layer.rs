@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::assembly::Assembly;
-use crate::accounts;
+use crate::documents::lockfile::{EMBEDDED, Masks};
 use crate::graph::operation::{Describe, Downloads};
-use crate::layer::{Entry, Kind, LayerWriter};
-use crate::lockfile::{EMBEDDED, Masks};
+use crate::oci::layer::{Entry, Kind, LayerWriter};
+use crate::packages::accounts;
 
 pub fn add(assembly: &mut Assembly, description: &Describe, label: &str) -> Result<()> {
     let store = assembly.machine.store;

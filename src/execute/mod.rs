@@ -32,7 +32,7 @@ use anyhow::{Context, Result};
 
 use crate::graph::{Executor, Graph, InFlight, Inputs, NodeId, Operation, Scheduler};
 use crate::machine::Machine;
-use crate::source::Sources;
+use crate::packages::source::Sources;
 pub use assembly::{Assembly, Listeners, StepReport};
 pub use copy::{check_copied, keep_copied};
 use given::{Given, Outcome};

@@ -9,13 +9,14 @@ use serde_json::json;
 use super::assembly::{Assembly, Listeners, cached_layer};
 use crate::format::Format;
 use crate::graph::operation::Model;
-use crate::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree};
+use crate::oci::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree};
 
 use crate::machine::Machine;
-use crate::model::{self, Pin, Shards};
+use crate::packages::model::{self, Pin, Shards};
 
-use crate::store::{Digest, PARALLEL_TRANSFERS, key};
-use crate::util::{Problem, parallel};
+use crate::platform::parallel;
+use crate::platform::store::{Digest, PARALLEL_TRANSFERS, key};
+use crate::report::Problem;
 
 key! {
     struct LayerOfSmallFiles<'a>: "model" => Layer { headers_and_contents: Vec<(Digest, &'a Content)> }
@@ -76,7 +77,7 @@ pub fn add(assembly: &mut Assembly, model: &Model, label: &str) -> Result<()> {
     })?;
     for (layer, files) in layers(machine, model, &assembly.listeners)?.into_iter().zip(&model.shards) {
         let names: Vec<_> = files.iter().map(|file| &file.path).collect();
-        assembly.push(layer, &format!("{label}: {}", crate::util::text::some_of(&names, 1)))?;
+        assembly.push(layer, &format!("{label}: {}", crate::text::some_of(&names, 1)))?;
     }
     assembly.push(rest, label)?;
     assembly.interpreter_top = interpreter_top;

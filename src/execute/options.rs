@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::assembly::Listeners;
-use crate::store::Digest;
+use crate::platform::store::Digest;
 
 #[derive(Clone, Default)]
 pub struct Options {

@@ -12,12 +12,14 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use crate::format::Format;
-use crate::layer::Layer;
+use crate::inputs::record::Secrets;
 use crate::machine::Machine;
-use crate::python::{Pin, repack};
-use crate::record::Secrets;
-use crate::sandbox::{Capture, INPUTS, Job, Sandbox};
-use crate::util::{Problem, files, progress::Task, text};
+use crate::machine::sandbox::{Capture, INPUTS, Job, Sandbox};
+use crate::oci::layer::Layer;
+use crate::packages::python::{Pin, repack};
+use crate::platform::files;
+use crate::report::{Problem, progress::Task};
+use crate::text;
 
 /// What curl, git, pip, apt and the C library say when there is no network.
 const NO_NETWORK: &[&str] = &[

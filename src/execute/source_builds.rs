@@ -8,17 +8,19 @@ use super::assembly::Assembly;
 use super::debs;
 use super::script::{Results, Script};
 use super::tool_layers::ToolLayers;
-use crate::apt;
+use crate::documents::lockfile::Recipe;
 use crate::graph::operation::Tools;
-use crate::layer::Layer;
-use crate::lockfile::Recipe;
+use crate::oci::layer::Layer;
+use crate::packages::apt;
 
-use crate::python::sdist::{Sdist, tools_scheme};
-use crate::python::{Group, Installer, Layout, PackageName, Pin, Scheme};
-use crate::sandbox::INPUTS;
-use crate::source::Place;
-use crate::store::{Digest, Key, PARALLEL_TRANSFERS};
-use crate::util::{Problem, parallel, text};
+use crate::machine::sandbox::INPUTS;
+use crate::packages::python::sdist::{Sdist, tools_scheme};
+use crate::packages::python::{Group, Installer, Layout, PackageName, Pin, Scheme};
+use crate::packages::source::Place;
+use crate::platform::parallel;
+use crate::platform::store::{Digest, Key, PARALLEL_TRANSFERS};
+use crate::report::Problem;
+use crate::text;
 
 /// The answer to one of a backend's hooks, which is a `T`. It is hashed as a list, as the `key!` macro does it.
 struct HookKey<'a, T> {

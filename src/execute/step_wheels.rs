@@ -9,8 +9,9 @@ use super::{built_wheels, wheels};
 
 use crate::graph::operation::StepWheels;
 
-use crate::python::{self, Inventory, Metadata, Pin, Plan};
-use crate::util::{Problem, text};
+use crate::packages::python::{self, Inventory, Metadata, Pin, Plan};
+use crate::report::Problem;
+use crate::text;
 
 pub fn add(assembly: &mut Assembly, step: &StepWheels, name: &str) -> Result<()> {
     let built = assembly.state.steps.last().context("no step has run")?.result.wheels.clone();

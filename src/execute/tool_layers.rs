@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::image::Image;
-use crate::layer::Layer;
-use crate::manifest::Variable;
-use crate::python::Scheme;
-use crate::sandbox::Job;
+use crate::documents::manifest::Variable;
+use crate::machine::sandbox::Job;
+use crate::oci::image::Image;
+use crate::oci::layer::Layer;
+use crate::packages::python::Scheme;
 
 pub struct ToolLayers {
     /// With its place among the image's layers: on the dpkg database that it was resolved against.

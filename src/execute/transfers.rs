@@ -9,14 +9,14 @@ use anyhow::{Context, Result, bail};
 use super::assembly::{Assembly, cached_layer};
 use super::clock::Clock;
 use super::given::{Given, Outcome};
-use crate::accounts::Accounts;
 use crate::format::Format;
 use crate::graph::operation::Copy;
-use crate::layer::{END_OF_ARCHIVE, Entry, Kind, Layer};
-use crate::source::{self, Files};
-use crate::store::{Blob, Digest, Store, key};
-use crate::transfer::{self, Chosen, Destination, Manner, Times, Transfer};
-use crate::util::Problem;
+use crate::inputs::transfer::{self, Chosen, Destination, Manner, Times, Transfer};
+use crate::oci::layer::{END_OF_ARCHIVE, Entry, Kind, Layer};
+use crate::packages::accounts::Accounts;
+use crate::packages::source::{self, Files};
+use crate::platform::store::{Blob, Digest, Store, key};
+use crate::report::Problem;
 
 key! {
     struct Copied: "copy" => Layer { operation: Digest }

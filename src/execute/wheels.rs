@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::assembly::Assembly;
+use crate::documents::order;
 use crate::graph::operation::{PlaceOfWheels, Wheels};
-use crate::layer::{Entry, Layer, LayerWriter, Tree};
 use crate::machine::Machine;
-use crate::order;
-use crate::python::{self, Compiler, Group, Installer, Pin, Plan, Settled};
-use crate::store::Digest;
-use crate::util::text;
+use crate::oci::layer::{Entry, Layer, LayerWriter, Tree};
+use crate::packages::python::{self, Compiler, Group, Installer, Pin, Plan, Settled};
+use crate::platform::store::Digest;
+use crate::text;
 
 /// What follows some wheels. Reading their layers into the tree takes time, so it is done only for steps.
 #[derive(Clone, Copy, PartialEq)]

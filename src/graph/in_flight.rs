@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::store::Digest;
-use crate::util::held;
+use crate::platform::held;
+use crate::platform::store::Digest;
 
 #[derive(Default)]
 pub struct InFlight(Mutex<HashMap<Digest, Arc<Mutex<()>>>>);

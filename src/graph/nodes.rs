@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::operation::Operation;
 use super::site::Site;
-use crate::source::Name;
-use crate::store::Digest;
+use crate::packages::source::Name;
+use crate::platform::store::Digest;
 
 /// A node comes after all of its inputs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

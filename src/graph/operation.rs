@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::run::{EmptyLayer, Run};
-use crate::accounts::{User, Wish};
+use crate::documents::lockfile::{Lock, Recipe};
+use crate::documents::manifest::{self, ImageSettings, Provided};
 use crate::format::Format;
-use crate::image::{Location, Platform};
-use crate::lockfile::{Lock, Recipe};
-use crate::manifest::{self, ImageSettings, Provided};
-use crate::python::{self, PackageName, Scheme};
-use crate::source::{self, Name};
-use crate::store::Digest;
-use crate::transfer::Transfer;
-use crate::util::Problem;
-use crate::{apt, conda, model};
+use crate::inputs::transfer::Transfer;
+use crate::oci::image::{Location, Platform};
+use crate::packages::accounts::{User, Wish};
+use crate::packages::python::{self, PackageName, Scheme};
+use crate::packages::source::{self, Name};
+use crate::packages::{apt, conda, model};
+use crate::platform::store::Digest;
+use crate::report::Problem;
 
 #[derive(Debug, Clone, Serialize)]
 pub enum Operation {

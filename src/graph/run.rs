@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::manifest::{Network, Variable};
-use crate::sandbox::LeftOut;
-use crate::source::Name;
-use crate::transfer::Transfer;
+use crate::documents::manifest::{Network, Variable};
+use crate::inputs::transfer::Transfer;
+use crate::machine::sandbox::LeftOut;
+use crate::packages::source::Name;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Run {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::nodes::{Graph, Inputs, Node, NodeId};
-use crate::store::Digest;
-use crate::util::held;
+use crate::platform::held;
+use crate::platform::store::Digest;
 
 /// As much as the main thread has. Walking a deep folder takes more than a new thread's.
 const STACK: usize = 8 << 20;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::layer::Layer;
-use crate::manifest::Proof;
-use crate::record::Response;
-use crate::store::Digest;
-use crate::transfer::Transfer;
+use crate::documents::manifest::Proof;
+use crate::inputs::record::Response;
+use crate::inputs::transfer::Transfer;
+use crate::oci::layer::Layer;
+use crate::platform::store::Digest;
 
 #[derive(Clone, Default)]
 pub struct Site {

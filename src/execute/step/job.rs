@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::setting::Step;
-use crate::accounts::Accounts;
 use crate::execute::assembly::{Assembly, StepResult};
 use crate::execute::clock::Clock;
 use crate::execute::given::Outcome;
@@ -15,12 +14,14 @@ use crate::execute::script::{Results, Script};
 use crate::execute::transfers;
 use crate::format::{CACHES_OF_ANY_USER, EPOCH};
 use crate::graph::{Program, Surroundings};
-use crate::python::sdist::TOOLS;
-use crate::record::{self, Access, Mode, Response, Secrets, Tape, stand_in};
-use crate::sandbox::{Caches, Capture, Forbidden, Job, Mount};
-use crate::source::{self, Files};
-use crate::transfer::Transfer;
-use crate::util::{Problem, files};
+use crate::inputs::record::{self, Access, Mode, Response, Secrets, Tape, stand_in};
+use crate::inputs::transfer::Transfer;
+use crate::machine::sandbox::{Caches, Capture, Forbidden, Job, Mount};
+use crate::packages::accounts::Accounts;
+use crate::packages::python::sdist::TOOLS;
+use crate::packages::source::{self, Files};
+use crate::platform::files;
+use crate::report::Problem;
 
 /// Where a step finds the folder that lasts from one build to the next.
 const CACHE: &str = "/dev/.cache";

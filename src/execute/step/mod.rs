@@ -17,7 +17,7 @@ use super::assembly::{Assembly, StepReport};
 use super::given::Given;
 use super::options::{Network, Proving};
 use crate::graph::Run;
-use crate::record::{self, Response};
+use crate::inputs::record::{self, Response};
 pub use proven::has_kept;
 pub use setting::Setting;
 use setting::Step;

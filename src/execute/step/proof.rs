@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 
 use super::proven::ResultOf;
 use super::setting::Step;
+use crate::documents::manifest::Proof;
 use crate::execute::assembly::StepResult;
 use crate::graph::Recording;
-use crate::layer::list;
-use crate::manifest::Proof;
-use crate::record::{Response, Secrets};
-use crate::sandbox::Forbidden;
-use crate::store::Store;
-use crate::util::text;
+use crate::inputs::record::{Response, Secrets};
+use crate::machine::sandbox::Forbidden;
+use crate::oci::layer::list;
+use crate::platform::store::Store;
+use crate::text;
 
 /// `first` is what the step gave with these `responses` and its `real` secrets. That is what is pinned, as later steps
 /// may have been built on it.

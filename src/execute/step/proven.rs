@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, bail};
 
 use super::setting::Step;
+use crate::documents::manifest::Proof;
 use crate::execute::assembly::StepResult;
 use crate::graph::Recording;
-use crate::layer::Layer;
-use crate::manifest::Proof;
-use crate::record::{Response, Secrets};
-use crate::store::{Blob, Digest, Store, key};
-use crate::util::Problem;
+use crate::inputs::record::{Response, Secrets};
+use crate::oci::layer::Layer;
+use crate::platform::store::{Blob, Digest, Store, key};
+use crate::report::Problem;
 
 key! {
     pub struct ResultOf<'a>: "step" => StepResult {

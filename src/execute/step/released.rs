@@ -7,10 +7,10 @@ use super::setting::Step;
 use crate::execute::assembly::StepResult;
 use crate::execute::given::Outcome;
 use crate::graph::{Recording, Surroundings};
-use crate::record::Response;
-use crate::source::Name;
-use crate::store::{Digest, Key, key};
-use crate::transfer::Transfer;
+use crate::inputs::record::Response;
+use crate::inputs::transfer::Transfer;
+use crate::packages::source::Name;
+use crate::platform::store::{Digest, Key, key};
 
 key! {
     struct ReleasedResult<'a>: "step" => StepResult { inputs: Digest, responses: &'a [Response] }

@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail};
 
+use crate::documents::manifest::Variable;
 use crate::execute::assembly::{Assembly, StepReport, StepResult};
 use crate::execute::given::Given;
 use crate::execute::options::Options;
 use crate::graph::{Graph, InFlight, NodeId, Operation, Recording, Run, Site};
-use crate::manifest::Variable;
-use crate::record::Secrets;
-use crate::store::Digest;
-use crate::util::Problem;
+use crate::inputs::record::Secrets;
+use crate::platform::store::Digest;
+use crate::report::Problem;
 
 /// The build that a step is part of.
 #[derive(Clone, Copy)]

@@ -11,10 +11,10 @@ use super::setting::Step;
 use crate::execute::assembly::{StepReport, StepResult};
 use crate::execute::options::Proving;
 use crate::graph::{Pins, Recording};
+use crate::inputs::record::{self, Asked, Mode, Response, Secrets};
 use crate::machine::Machine;
-use crate::record::{self, Asked, Mode, Response, Secrets};
-use crate::store::{Digest, key};
-use crate::util::Problem;
+use crate::platform::store::{Digest, key};
+use crate::report::Problem;
 
 key! {
     /// A run that needed no response but the `known` ones.

@@ -1,0 +1,173 @@
+//! All that a build needs, from either front end, and the build itself.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::documents::lockfile::Lock;
+use crate::documents::lockfile::dockerfile::{DockerfileLock, StepPin};
+use crate::documents::manifest::Codec;
+use crate::execute::{Builder, Listeners, Network, Options};
+use crate::frontend::dockerfile::{self, Dockerfile, Evaluated, Flags};
+use crate::frontend::lower;
+use crate::frontend::resolve::Upgrade;
+use crate::graph::{Graph, NodeId, Operation};
+use crate::machine::Machine;
+use crate::oci::image::Image;
+use crate::packages::accounts::Replacement;
+use crate::platform::store::{Digest, Key, key};
+use crate::report::Change;
+
+key! {
+    struct ImageOfLock<'a>: "image" => Digest { lock: Lock, user: Option<&'a Replacement> }
+}
+key! {
+    /// A build with no lock has no pins.
+    struct ImageOfGraph<'a>: "image" => Digest { format: String, top: Digest, pins: Option<&'a [StepPin]> }
+}
+
+pub enum Locked {
+    Whole(Box<WholeLock>),
+    Dockerfile(Box<PinnedDockerfile>),
+}
+
+/// A lock that has all of its image.
+pub struct WholeLock {
+    pub lock: Lock,
+    pub folder: PathBuf,
+    /// The variables of the environment that its manifest, on this machine, names as secrets.
+    pub secret_variables: BTreeSet<String>,
+}
+
+/// A Dockerfile whose images and downloads are pinned, and whose context is hashed.
+pub struct PinnedDockerfile {
+    pub dockerfile: Dockerfile,
+    pub flags: Flags,
+    pub evaluated: Evaluated,
+    /// Where its local paths start.
+    pub folder: PathBuf,
+    /// `None` for a build with no lock.
+    pub lock: Option<DockerfileLock>,
+    /// Those of the lock, as this build's arguments reveal them.
+    pub steps: Vec<StepPin>,
+}
+
+/// What locking has done to a lock.
+#[derive(Default)]
+pub struct Update {
+    pub changes: Vec<Change>,
+    /// Whether it differs from the one that was in the file.
+    pub is_new: bool,
+}
+
+impl From<WholeLock> for Locked {
+    fn from(lock: WholeLock) -> Self {
+        Self::Whole(lock.into())
+    }
+}
+
+impl From<PinnedDockerfile> for Locked {
+    fn from(pinned: PinnedDockerfile) -> Self {
+        Self::Dockerfile(pinned.into())
+    }
+}
+
+impl Locked {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Whole(whole) => whole.lock.name(),
+            Self::Dockerfile(pinned) => pinned.dockerfile.image_name().to_string(),
+        }
+    }
+
+    pub fn folder(&self) -> &Path {
+        match self {
+            Self::Whole(whole) => &whole.folder,
+            Self::Dockerfile(pinned) => &pinned.folder,
+        }
+    }
+
+    /// Whether each layer is as it will be shipped once it is made. zstd layers are made last, from the others.
+    pub fn has_final_layers(&self) -> bool {
+        !matches!(self, Self::Whole(whole) if whole.lock.image.compression == Some(Codec::Zstd))
+    }
+
+    /// Returns the digest of the image's manifest.
+    pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
+        match self {
+            Self::Whole(whole) => whole.build(machine, user, listeners),
+            Self::Dockerfile(pinned) => pinned.build(machine, user, listeners),
+        }
+    }
+}
+
+impl WholeLock {
+    fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
+        let mut lock = self.lock.clone();
+        lock.pin_local_files(&self.folder)?;
+        let options = Options { secret_variables: self.secret_variables.clone(), listeners, ..Options::default() };
+        let make = || {
+            let lowered = lower::whole(&lock, user)?;
+            run(machine, &self.folder, options, &lowered.graph, lowered.top)
+        };
+        // An earlier release may have made the image without a kept layer, and a secret may be another by now.
+        let mut steps = lock.with_stages().into_iter().flat_map(|stage| &stage.steps);
+        if steps.any(|step| step.kept.is_some() || step.proof.is_some_and(|proof| proof.needs_secrets)) {
+            return make();
+        }
+        remembered(machine, &ImageOfLock { lock: lock.portable(), user }, make)
+    }
+}
+
+impl PinnedDockerfile {
+    pub fn lowered(&self, upgrade: &Upgrade, user: Option<&Replacement>) -> Result<dockerfile::Lowered> {
+        let Self { dockerfile, flags, evaluated, folder, steps, .. } = self;
+        dockerfile::lower(&dockerfile::Request { dockerfile, evaluated, flags, folder, known: steps, upgrade, user })
+    }
+
+    /// `None` if the image may depend on a secret, which may be another by now.
+    fn key_of(&self, lowered: &dockerfile::Lowered) -> Option<ImageOfGraph<'_>> {
+        let has_secrets = |operation: &Operation| matches!(operation, Operation::Run(run) if !run.secrets.is_empty());
+        let key = ImageOfGraph {
+            format: crate::format::Format::NEWEST.key(),
+            top: lowered.graph[lowered.top].identity,
+            pins: self.lock.as_ref().map(|_| self.steps.as_slice()),
+        };
+        (!lowered.graph.nodes().iter().any(|node| has_secrets(&node.operation))).then_some(key)
+    }
+
+    /// Whether these very pins have been enough for this very graph.
+    pub fn has_been_built(&self, machine: &Machine, lowered: &dockerfile::Lowered) -> bool {
+        self.key_of(lowered).is_some_and(|key| machine.store.recall(&key).is_some())
+    }
+
+    pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
+        let lowered = self.lowered(&Upgrade::NOTHING, user)?;
+        let network = if self.lock.is_some() { Network::Closed } else { Network::Open };
+        let options = Options { network, listeners, ..Options::default() };
+        let make = || run(machine, &self.folder, options, &lowered.graph, lowered.top);
+        match self.key_of(&lowered) {
+            Some(key) => remembered(machine, &key, make),
+            None => make(),
+        }
+    }
+}
+
+fn run(machine: &Machine, folder: &Path, options: Options, graph: &Graph, top: NodeId) -> Result<Digest> {
+    Builder::new(machine, folder, options).build(graph, top)?.image.save(machine.store)
+}
+
+fn remembered(
+    machine: &Machine,
+    key: &impl Key<Value = Digest>,
+    make: impl FnOnce() -> Result<Digest>,
+) -> Result<Digest> {
+    // Such an image may not be the lock's.
+    if !machine.reuses_results || machine.grants.allows_other_digest {
+        return make();
+    }
+    // With a shared cache each result is gone through, so that the cache gets it.
+    let is_usable = |digest: &Digest| !machine.store.shares_results() && Image::find(machine.store, digest).is_some();
+    machine.store.memoize(key, is_usable, make)
+}

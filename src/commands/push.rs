@@ -1,0 +1,51 @@
+//! Opening a push, and pushing images that exist.
+
+use anyhow::{Result, bail};
+use oci_spec::distribution::Reference;
+
+use super::{images, verify};
+use crate::deliver::publish::Push;
+use crate::deliver::verify::Subject;
+use crate::machine::Machine;
+use crate::oci::registry::{Cache, Destination};
+use crate::platform::store::Digest;
+use crate::report::Problem;
+
+/// Opens the cache, and a push to `references` and the further tags.
+pub fn start(
+    machine: &Machine,
+    references: &[Reference],
+    tags: &[String],
+    cache: Option<&Reference>,
+) -> Result<Option<Push>> {
+    if let Some(cache) = cache {
+        let prefix = cache.tag().filter(|tag| *tag != "latest").unwrap_or("cache");
+        if prefix.len() > 50 {
+            bail!(Problem::usage("the tag in --cache starts each entry's, so it may have at most 50 characters"));
+        }
+        machine
+            .store
+            .share_results(Box::new(Cache::new(Destination::new(&machine.http, &machine.settings, cache), prefix)));
+    }
+
+    let tagged = |tag: &String| {
+        let first = &references[0];
+        let text = format!("{}/{}:{tag}", first.registry(), first.repository());
+        text.parse()
+            .ok()
+            .filter(|reference: &Reference| reference.tag() == Some(tag))
+            .ok_or_else(|| Problem::usage(format!("`{tag}` is not a tag")))
+    };
+    let all = [references.to_vec(), tags.iter().map(tagged).collect::<Result<_, _>>()?].concat();
+    (!all.is_empty()).then(|| Push::to(machine, &all)).transpose()
+}
+
+pub fn existing(machine: &Machine, push: &Push, names: &[String], verifies: bool, attests: bool) -> Result<Digest> {
+    let images = names.iter().map(|name| images::find(machine, Some(name))).collect::<Result<Vec<_>>>()?;
+    for (name, (digest, image)) in names.iter().zip(&images).filter(|_| verifies) {
+        if !verify::before_publishing(machine, Subject { name, digest: *digest, image })?.ok {
+            bail!("{name} failed its checks, so nothing was pushed");
+        }
+    }
+    push.finish(machine, &images, attests)
+}

@@ -1,0 +1,90 @@
+//! The chains of requirements that brought a package into an image.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use anyhow::{Result, bail};
+
+use crate::documents::installed::Contents;
+use crate::packages::python::PackageName;
+use crate::report::Problem;
+use crate::text;
+
+/// Each package's version, and who requires it.
+type Graph<'a> = BTreeMap<&'a str, (String, &'a [String])>;
+
+/// One for each package that requires `name`, from what was asked for down to it.
+pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
+    let python = name.parse::<PackageName>().map_or(name.to_owned(), |name| name.to_string());
+    let (mut found, lock) = (Vec::new(), contents.lock.as_ref());
+    let pins = lock.iter().flat_map(|lock| &lock.pip).flat_map(|plan| &plan.packages);
+    found.extend(chains(
+        &pins.map(|pin| (pin.name.as_ref(), (pin.version.to_string(), &*pin.required_by))).collect(),
+        &python,
+        "[pip]",
+    ));
+    for step in lock.iter().flat_map(|lock| &lock.steps) {
+        let provided = step.provides.iter().filter(|provided| provided.name.as_ref() == python);
+        found.extend(
+            provided.map(|provided| vec![format!("the step {}", step.name), format!("{python} {}", provided.version)]),
+        );
+    }
+    for (key, pin) in lock.iter().flat_map(|lock| lock.all_models()) {
+        let chain = vec![format!("[model.{key}]"), format!("{} {}", pin.repo, pin.commit)];
+        found.extend([key.as_str(), pin.repo.as_str()].contains(&name).then_some(chain));
+    }
+    let pins = lock.iter().flat_map(|lock| &lock.conda).flat_map(|plan| &plan.packages);
+    found.extend(chains(
+        &pins.map(|pin| (&*pin.name, (pin.version.clone(), &*pin.required_by))).collect(),
+        name,
+        "[conda]",
+    ));
+    let outside = if lock.is_some() { "the base, a copy or a step" } else { "an image with no lock" };
+    if found.is_empty() {
+        let versions = contents.python.keys().filter(|(other, _)| other.as_ref() == python);
+        found.extend(versions.map(|(_, version)| vec![outside.into(), format!("{python} {version}")]));
+    }
+    if found.is_empty() {
+        let versions = contents.conda.keys().filter(|[other, ..]| other == name);
+        found.extend(versions.map(|[_, version, _]| vec![outside.into(), format!("{name} {version}")]));
+    }
+    let plans = lock.iter().flat_map(|lock| [(&lock.apt, "[apt]"), (&lock.base.bootstrap, "the bootstrap")]);
+    let mut planned = plans.map(|(plan, root)| {
+        let debs = plan.iter().flat_map(|plan| &plan.packages);
+        chains(&debs.map(|deb| (deb.name.as_str(), (deb.version.clone(), &*deb.required_by))).collect(), name, root)
+    });
+    let installed = || Some(vec![vec![outside.into(), format!("{name} {}", contents.debs.get(name)?.version)]]);
+    found.extend(planned.find(|chains| !chains.is_empty()).or_else(installed).unwrap_or_default());
+    if found.is_empty() {
+        let known =
+            contents.python.keys().map(|(name, _)| name.as_ref()).chain(contents.debs.keys().map(String::as_str));
+        let hint = text::closest(name, known)
+            .map_or("`mlimg inspect --json` lists them".into(), |meant| format!("did you mean `{meant}`?"));
+        bail!(Problem::failed(format!("the image has no package {name}")).hint(hint));
+    }
+    Ok(found)
+}
+
+/// `root` names the start of a chain whose first package nothing requires.
+fn chains(graph: &Graph, name: &str, root: &str) -> Vec<Vec<String>> {
+    let Some((_, parents)) = graph.get(name) else { return Vec::new() };
+    let starts: Vec<_> =
+        if parents.is_empty() { vec![vec![name]] } else { parents.iter().map(|parent| vec![parent, name]).collect() };
+    let label = |name: &str| graph.get(name).map_or(name.to_owned(), |(version, _)| format!("{name} {version}"));
+    let describe = |chain: Vec<&str>| {
+        graph.contains_key(chain[0]).then(|| root.to_owned()).into_iter().chain(chain.into_iter().map(label)).collect()
+    };
+    starts.into_iter().map(|start| describe(shortest(graph, start))).collect()
+}
+
+/// Lengthens `chain` to something that nothing requires; in a circle, as far as that goes.
+fn shortest<'a>(graph: &Graph<'a>, mut chain: Vec<&'a str>) -> Vec<&'a str> {
+    let (mut seen, mut todo) = (BTreeSet::from_iter(chain.clone()), VecDeque::new());
+    while let Some((_, parents @ [_, ..])) = graph.get(chain[0]) {
+        todo.extend(
+            parents.iter().filter(|parent| seen.insert(parent)).map(|parent| [&[parent.as_str()], &chain[..]].concat()),
+        );
+        let Some(next) = todo.pop_front() else { break };
+        chain = next;
+    }
+    chain
+}

@@ -1,0 +1,195 @@
+//! From the stages of a Dockerfile to a graph.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::evaluate::Dockerfile;
+use super::flags::Flags;
+use super::stage::{Evaluated, Source, Stage, Step};
+use crate::documents::lockfile::dockerfile::StepPin;
+use crate::documents::lockfile::{self, DEFAULT_MAX_LAYERS, Lock};
+use crate::documents::manifest::{ImageName, ImageSettings, Rules};
+use crate::format::Format;
+use crate::frontend::lower::{Action, finish, keys_of};
+use crate::frontend::resolve::Upgrade;
+use crate::graph::operation::{self, Base, Describe, Downloads, Origin, Prepare};
+use crate::graph::{Graph, Inputs, NodeId, Operation, Pins, Recording, Role, Site};
+use crate::oci::image::Location;
+use crate::packages::accounts::Replacement;
+use crate::platform::files;
+
+pub struct Lowered {
+    pub graph: Graph,
+    pub top: NodeId,
+    /// The node of each `RUN`, with a pin that says which that is and has nothing else yet.
+    pub runs: Vec<(NodeId, StepPin)>,
+}
+
+pub struct Request<'a> {
+    pub dockerfile: &'a Dockerfile,
+    /// With its downloads pinned and its context hashed.
+    pub evaluated: &'a Evaluated,
+    pub flags: &'a Flags,
+    /// Where the graph's local paths are to start.
+    pub folder: &'a Path,
+    /// Those of the lock, the likeliest first.
+    pub known: &'a [StepPin],
+    pub upgrade: &'a Upgrade,
+    pub user: Option<&'a Replacement>,
+}
+
+pub fn lower(request: &Request) -> Result<Lowered> {
+    let recording =
+        |pin: &StepPin| Arc::new(Recording { responses: pin.responses.clone(), kept: pin.kept, proof: pin.proof });
+
+    let mut lowering = Lowering {
+        request,
+        name: request.dockerfile.image_name(),
+        recordings: request.known.iter().map(recording).collect(),
+        graph: Graph::default(),
+        tops: Vec::new(),
+        runs: Vec::new(),
+    };
+    for stage in &request.evaluated.stages {
+        let top = lowering.stage(stage)?;
+        lowering.tops.push(top);
+    }
+    let top = lowering.ending()?;
+    Ok(Lowered { graph: lowering.graph, top, runs: lowering.runs })
+}
+
+struct Lowering<'a> {
+    request: &'a Request<'a>,
+    name: ImageName,
+    /// One for each known pin.
+    recordings: Arc<[Arc<Recording>]>,
+    graph: Graph,
+    /// The last node of each stage so far.
+    tops: Vec<NodeId>,
+    runs: Vec<(NodeId, StepPin)>,
+}
+
+impl Lowering<'_> {
+    fn site(&self, line: usize) -> Site {
+        Site { place: Some(self.request.dockerfile.place(line)), image: self.name.to_string(), ..Site::default() }
+    }
+
+    fn stage(&mut self, stage: &Stage) -> Result<NodeId> {
+        let mut top = match stage.parent {
+            Some(parent) => self.tops[parent],
+            None => self.base(stage)?,
+        };
+        for step in &stage.steps {
+            top = self.step(stage, step, top)?;
+        }
+        Ok(top)
+    }
+
+    fn base(&mut self, stage: &Stage) -> Result<NodeId> {
+        let origin = match &stage.base.pinned {
+            None => Origin::Nothing,
+            Some((Location::File(form), digest)) => {
+                let path = files::folder_of(&self.request.dockerfile.path).join(form.path());
+                let location = Location::File(form.at(files::relative_to(self.request.folder, &path)?));
+                Origin::Image { location, digest: *digest }
+            }
+            Some((location, digest)) => Origin::Image { location: location.clone(), digest: *digest },
+        };
+        let platform = stage.base.platform;
+        let base = Base { format: Format::NEWEST, platform, origin, most_layers: Some(DEFAULT_MAX_LAYERS) };
+        self.graph.add(Operation::Base(base), Inputs::new(), self.site(stage.line))
+    }
+
+    fn step(&mut self, stage: &Stage, step: &Step, below: NodeId) -> Result<NodeId> {
+        let mut inputs = Inputs::from([(Role::Below, below)]);
+        for name in step.action.names() {
+            let input = match &stage.sources[name] {
+                Source::Stage(position) => self.tops[*position],
+                Source::Download(pin) => {
+                    let source = operation::Source { format: Format::NEWEST, name: name.clone(), pin: (**pin).clone() };
+                    self.graph.add(Operation::Source(source.into()), Inputs::new(), self.site(step.line))?
+                }
+            };
+            inputs.insert(Role::Named(name.clone()), input);
+        }
+        let blank = match &step.action {
+            Action::Run(run) => Some(StepPin::blank(&stage.name, step.name.as_str(), &run.program.to_string())),
+            Action::Copy(_) => None,
+        };
+        let site = Site {
+            label: format!("step {}", step.name),
+            step: step.name.to_string(),
+            stage: (self.request.evaluated.stages.len() > 1).then(|| stage.name.clone()),
+            pins: blank.as_ref().map(|blank| self.pins_for(blank)),
+            ..self.site(step.line)
+        };
+        let node = step.action.clone().add_to(&mut self.graph, inputs, site)?;
+        self.runs.extend(blank.map(|blank| (node, blank)));
+        Ok(node)
+    }
+
+    /// A step's own pin is found by its command, as names shift when a line is added.
+    fn pins_for(&self, step: &StepPin) -> Pins {
+        let Request { known, upgrade, .. } = self.request;
+        if upgrade.frees(&step.name) || upgrade.frees(&step.stage) {
+            return Pins::default();
+        }
+        let same_command = || known.iter().enumerate().filter(|(_, pin)| pin.run == step.run);
+        let in_same_place = same_command().find(|(_, pin)| pin.stage == step.stage && pin.name == step.name);
+        let in_same_stage = || same_command().find(|(_, pin)| pin.stage == step.stage);
+        let own = in_same_place.or_else(in_same_stage).or_else(|| same_command().next());
+        let own = own.map(|(position, _)| self.recordings[position].clone()).unwrap_or_default();
+        Pins { own, others: self.recordings.clone(), is_final: false }
+    }
+
+    fn ending(&mut self) -> Result<NodeId> {
+        let Request { evaluated, flags, user, .. } = *self.request;
+        let description = self.description();
+        let mut operations = Vec::new();
+        if let Some(user) = user {
+            let prepare = Prepare { other_user: Some(user.wish(None)), ..Prepare::default() };
+            operations.push((Operation::Prepare(prepare.into()), ""));
+        }
+        let mut hidden = flags.arguments.clone();
+        hidden.retain(|name, _| !evaluated.unused_arguments.contains(name));
+        let describe = Describe { lock: description.for_embedding(), downloads: Downloads::AsSeen { hidden } };
+        operations.push((Operation::Describe(describe.into()), "user and lock"));
+        operations.push((Operation::Finish(finish(&description).into()), ""));
+        let mut top = self.tops[evaluated.stages.len() - 1];
+        for (operation, label) in operations {
+            let site = Site { label: label.into(), ..Site::default() };
+            top = self.graph.add(operation, [(Role::Below, top)].into(), site)?;
+        }
+        Ok(top)
+    }
+
+    /// The target in the terms of a manifest's lock, which is how every image describes itself.
+    fn description(&self) -> Lock {
+        let evaluated = self.request.evaluated;
+        let target = evaluated.target();
+        let settings = ImageSettings {
+            name: Some(self.name.clone()),
+            rules: Some(Rules::Docker),
+            platform: Some(target.base.platform),
+            ..target.settings.clone()
+        };
+        let base = lockfile::Base {
+            image: target.base.pinned.as_ref().map(|(location, _)| location.clone()),
+            digest: target.base.pinned.as_ref().map(|(_, digest)| *digest),
+            layers: target.base.image.layers.len(),
+            scratch: target.base.pinned.is_none(),
+            built: target.base.built,
+            ..lockfile::Base::default()
+        };
+        let mut lock = Lock::new(Format::NEWEST, settings, base);
+        lock.steps = evaluated.all_steps_of(target).iter().map(|step| keys_of(&step.name, &step.action)).collect();
+        lock.sources = BTreeMap::from_iter(target.sources.iter().filter_map(|(name, source)| match source {
+            Source::Download(pin) => Some((name.clone(), (**pin).clone())),
+            Source::Stage(_) => None,
+        }));
+        lock
+    }
+}

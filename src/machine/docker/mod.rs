@@ -1,0 +1,116 @@
+//! A Docker engine, or podman's service: moving images in and out, and running them.
+
+mod container;
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use bollard::query_parameters::{ImportImageOptions, RemoveImageOptions, TagImageOptions};
+use futures_util::{StreamExt, stream};
+
+use crate::oci::image::write_archive;
+use crate::platform::store::{Digest, Store};
+use crate::report::{Problem, progress::Task};
+pub use container::Container;
+
+pub struct Engine {
+    client: bollard::Docker,
+    runtime: tokio::runtime::Runtime,
+}
+
+/// The address that `docker` itself would use.
+fn current_context() -> Option<String> {
+    let mut command = std::process::Command::new("docker");
+    command.args(["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
+    let is_stated = std::env::var_os("DOCKER_HOST").is_some_and(|host| !host.is_empty());
+    let output = (!is_stated).then(|| command.output().ok()).flatten().filter(|output| output.status.success())?;
+    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned()).filter(|address| address.contains("://"))
+}
+
+impl Engine {
+    /// The one at `DOCKER_HOST`, or of the current context, or at the usual socket. Exits 3 if none answers.
+    pub fn connect() -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let client = runtime.block_on(async {
+            let client = match current_context() {
+                Some(address) => bollard::Docker::connect_with_host(&address),
+                None => bollard::Docker::connect_with_defaults(),
+            };
+            let client = client?.with_timeout(Duration::from_secs(20));
+            // The engine answers a load only when it has unpacked all of it.
+            Ok::<_, bollard::errors::Error>(
+                client.negotiate_version().await?.with_timeout(Duration::from_secs(6 * 3600)),
+            )
+        });
+        let problem = |error: bollard::errors::Error| {
+            Problem::machine(format!("no Docker engine answers: {:#}", anyhow!(error)))
+                .hint("start one, join the `docker` group, or set DOCKER_HOST")
+        };
+        Ok(Self { client: client.map_err(problem)?, runtime })
+    }
+
+    pub fn version(&self) -> Result<String> {
+        Ok(self.runtime.block_on(self.client.version())?.version.unwrap_or_default())
+    }
+
+    /// The engine's ID for the image with this manifest, which depends on the kind of its store.
+    pub fn find(&self, store: &Store, digest: &Digest) -> Result<Option<String>> {
+        let ids = [crate::oci::image::config_digest(store, digest)?, *digest].map(|id| id.to_string());
+        Ok(ids.into_iter().find(|id| self.runtime.block_on(self.client.inspect_image(id)).is_ok()))
+    }
+
+    /// Returns the engine's ID for it.
+    pub fn load(&self, store: &Store, digest: &Digest, tag: Option<&str>) -> Result<String> {
+        let (mut reader, writer) = std::io::pipe()?;
+        let chunks = std::iter::from_fn(move || {
+            let mut chunk = Vec::new();
+            let count = reader.by_ref().take(1 << 20).read_to_end(&mut chunk);
+            count.map(|count| (count > 0).then(|| bytes::Bytes::from(chunk))).transpose()
+        });
+        std::thread::scope(|scope| {
+            let writing = scope.spawn(|| write_archive(store, digest, tag, &mut File::from(OwnedFd::from(writer))));
+            let options = ImportImageOptions { quiet: true, ..ImportImageOptions::default() };
+            // On a runtime of its own, whose end closes the pipe if the engine stops reading.
+            let engine = Self::connect()?;
+            let replies: Vec<_> = engine
+                .runtime
+                .block_on(engine.client.import_image_stream(options, stream::iter(chunks), None).collect());
+            drop(engine);
+            replies.into_iter().try_for_each(|reply| reply.map(drop)).context("Docker refused the image")?;
+            writing.join().map_err(|_| anyhow!("the archive was not written"))?
+        })?;
+        self.find(store, digest)?.context("Docker does not have the image that it loaded")
+    }
+
+    /// `name` has a tag.
+    pub fn tag(&self, id: &str, name: &str) -> Result<()> {
+        let (repo, tag) = name.rsplit_once(':').map(|(name, tag)| (name.to_owned(), tag.to_owned())).unzip();
+        Ok(self.runtime.block_on(self.client.tag_image(id, Some(TagImageOptions { repo, tag })))?)
+    }
+
+    pub fn remove(&self, id: &str) {
+        self.runtime.block_on(self.client.remove_image(id, None::<RemoveImageOptions>, None)).ok();
+    }
+
+    /// Writes the image as a docker archive.
+    pub fn save(&self, name: &str, file: &mut File) -> Result<()> {
+        let _task = Task::start(&format!("Reading {name} from Docker"), None);
+        self.runtime.block_on(async {
+            // By its ID, since a name with no tag would mean all of its tags.
+            let Some(id) = self.client.inspect_image(name).await.ok().and_then(|image| image.id) else {
+                bail!(
+                    Problem::failed(format!("Docker has no image {name}"))
+                        .hint("`docker images` lists those that it has")
+                );
+            };
+            let mut chunks = std::pin::pin!(self.client.export_image(&id));
+            while let Some(chunk) = chunks.next().await {
+                file.write_all(&chunk?)?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! The helper process: takes an order from its working folder, and carries it out as root of a
+//! new user namespace.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::Mode;
+use rustix::process::{self, Pid, PidfdFlags, Rlimit, Signal};
+use rustix::thread::UnshareFlags;
+use serde::{Deserialize, Serialize};
+
+use super::ids::IdMap;
+use super::system::{fork, fresh_folder, unshare, wait_for};
+use super::{Capture, Job, capture, init, root, signals, unpack};
+use crate::oci::layer::Layer;
+use crate::platform::store::folders;
+use crate::report::Problem;
+
+pub const ARGUMENT: &str = "__sandbox";
+pub const ORDER: &str = "order.json";
+pub const OUTCOME: &str = "outcome.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub ids: IdMap,
+    pub work: Work,
+    /// The job uses the caller's own input and output.
+    pub attached: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Work {
+    Unpack {
+        layer: Layer,
+        blob: PathBuf,
+        folder: PathBuf,
+    },
+    /// Ends with code 0 if the folder is whole, and otherwise removes it.
+    Check {
+        folder: PathBuf,
+        reads_all: bool,
+    },
+    Run {
+        layers: Vec<PathBuf>,
+        job: Box<Job>,
+        capture: Option<Box<(Capture, PathBuf)>>,
+    },
+    Remove {
+        folder: PathBuf,
+    },
+}
+
+/// The exit code, or `None` if the job ran out of time.
+pub type Outcome = Result<Option<u8>, Problem>;
+
+/// Does not return if this process was started as a helper.
+pub fn run_helper_if_asked() {
+    if std::env::args_os().nth(1).is_none_or(|argument| argument != ARGUMENT) {
+        return;
+    }
+    let Ok(mut report) = File::options().append(true).open(OUTCOME) else { std::process::exit(2) };
+    // A forked child that fails also arrives here, and reports before its parent does.
+    let outcome: Outcome = carry_out().map_err(|error| Problem::of(&error));
+    let written = serde_json::to_vec(&outcome).is_ok_and(|json| report.write_all(&json).is_ok());
+    std::process::exit(i32::from(!written || outcome.is_err()));
+}
+
+fn carry_out() -> Result<Option<u8>> {
+    let order: Order = serde_json::from_slice(&fs_err::read(ORDER)?)?;
+    // It may have secrets.
+    fs_err::remove_file(ORDER)?;
+    process::umask(Mode::from_raw_mode(0o022));
+    if let Work::Run { job, .. } = &order.work {
+        // Before the namespace, inside which no hard limit can be raised.
+        set_limits(job, order.attached)?;
+    }
+    order.ids.enter()?;
+    fresh_folder(Path::new("area"))?;
+    std::env::set_current_dir("area")?;
+    let area = std::env::current_dir()?;
+    let result = match &order.work {
+        Work::Unpack { layer, blob, folder } => unpack::unpack(layer, blob, folder).map(|()| None),
+        Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
+        Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
+        Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),
+        Work::Run { layers, job, capture } => run(&order, layers, job, capture.as_deref()),
+    };
+    // Only this namespace's root may be able to. What stays is swept by a later run.
+    if std::process::id() != 1 {
+        root::unmount();
+        std::fs::remove_dir_all(area).ok();
+    }
+    result
+}
+
+fn run(order: &Order, layers: &[PathBuf], job: &Job, capture: Option<&(Capture, PathBuf)>) -> Result<Option<u8>> {
+    root::mount(layers)?;
+    unshare(UnshareFlags::NEWPID)?;
+    if order.attached {
+        signals::hold();
+    }
+    let Some(child) = fork()? else {
+        let code = init::run(job, &order.ids, order.attached)?;
+        std::process::exit(code.into());
+    };
+    if order.attached {
+        signals::forward_sent(child.as_raw_pid());
+    }
+    if let Some(timeout) = job.timeout
+        && !ends_within(child, timeout)?
+    {
+        process::kill_process(child, Signal::KILL)?;
+        return wait_for(child).map(|_| None);
+    }
+    let code = wait_for(child)?;
+    if let (0, Some((capture, output))) = (code, capture) {
+        capture::write(layers.len(), capture, output).context("cannot collect the changed files")?;
+    }
+    Ok(Some(code))
+}
+
+fn ends_within(child: Pid, timeout: Duration) -> Result<bool> {
+    let (handle, deadline) = (process::pidfd_open(child, PidfdFlags::empty())?, Instant::now() + timeout);
+    let ready = rustix::io::retry_on_intr(|| {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+        rustix::event::poll(&mut [PollFd::new(&handle, PollFlags::IN)], left.as_ref())
+    })?;
+    Ok(ready > 0)
+}
+
+fn set_limits(job: &Job, say_so: bool) -> Result<()> {
+    for (resource, limit) in &job.limits {
+        let kind = resource.kind();
+        if process::setrlimit(kind, Rlimit { current: *limit, maximum: *limit }).is_err() {
+            let hard = process::getrlimit(kind).maximum;
+            process::setrlimit(kind, Rlimit { current: hard, maximum: hard })?;
+            if say_so {
+                let name = resource.name();
+                eprintln!(
+                    "warning: {name} stays at this machine's hard limit of {}; raise it in /etc/security/limits.conf",
+                    hard.unwrap_or(u64::MAX)
+                );
+            }
+        }
+    }
+    Ok(())
+}

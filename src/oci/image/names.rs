@@ -1,0 +1,94 @@
+//! The names of built images. Every `init` calls its image `app`, so a name belongs to a project's folder.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::platform::store::key;
+use crate::platform::store::{Digest, Store};
+use crate::report::Problem;
+use crate::text;
+
+/// The kinds of memo that name an image. The first release wrote the last two, with no folder to a name.
+pub const NAMING: [&str; 4] = ["named", "latest", "name", "last"];
+
+#[derive(Serialize, Deserialize)]
+pub struct Named {
+    pub name: String,
+    /// The lock's.
+    pub folder: String,
+    built_from: String,
+    pub digest: Digest,
+    pub time: SystemTime,
+}
+
+key! {
+    struct ImageNamed<'a>: "named" => Named { name: &'a str, folder: &'a str }
+}
+key! {
+    struct LatestImage: "latest" => Digest { folder: String }
+}
+key! {
+    pub struct NamedByFirstRelease<'a>: "name" => Digest { name: &'a str }
+}
+key! {
+    struct LatestOfFirstRelease: "last" => Digest { folder: String }
+}
+
+fn key(folder: &Path) -> Result<String> {
+    Ok(fs_err::canonicalize(Path::new(".").join(folder))?.to_string_lossy().into_owned())
+}
+
+/// `folder` is the lock's.
+pub fn give(store: &Store, name: &str, folder: &Path, digest: Digest) -> Result<()> {
+    let (folder, built_from) = (key(folder)?, key(Path::new("."))?);
+    let named = Named { name: name.into(), folder, built_from, digest, time: SystemTime::now() };
+    store.remember(&ImageNamed { name, folder: &named.folder }, &named)
+}
+
+/// The newest first.
+pub fn all(store: &Store) -> Vec<Named> {
+    let mut all = store.recall_all::<ImageNamed>();
+    all.sort_by_key(|named| std::cmp::Reverse(named.time));
+    all
+}
+
+/// The image of this name that was built in or from `folder`.
+pub fn in_folder(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
+    let (all, folder) = (all(store), key(folder)?);
+    let is_named = |named: &&Named| named.name == name;
+    let own = all.iter().filter(is_named).find(|named| named.folder == folder);
+    Ok(own.or_else(|| all.iter().filter(is_named).find(|named| named.built_from == folder)).map(|named| named.digest))
+}
+
+/// That of the nearest project around `folder`, or else the only one.
+pub fn seen_from(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
+    let all: Vec<_> = all(store).into_iter().filter(|named| named.name == name).collect();
+    let Some(newest) = all.first() else { return Ok(store.recall(&NamedByFirstRelease { name })) };
+    for around in Path::new(&key(folder)?).ancestors() {
+        if let Some(digest) = in_folder(store, name, around)? {
+            return Ok(Some(digest));
+        }
+    }
+    if all.iter().any(|named| named.digest != newest.digest) {
+        let folders: Vec<_> = all.iter().map(|named| &named.folder).collect();
+        let problem = Problem::usage(format!("`{name}` names different images in {}", text::some_of(&folders, 4)));
+        bail!(problem.hint("run this in the project's folder, or name its lock"));
+    }
+    Ok(Some(newest.digest))
+}
+
+/// Makes `digest` what a command with no image means in this folder.
+pub fn set_latest(store: &Store, digest: &Digest) -> Result<()> {
+    store.remember(&LatestImage { folder: key(Path::new("."))? }, digest)
+}
+
+pub fn latest(store: &Store) -> Result<Option<Digest>> {
+    Ok(store.recall(&LatestImage { folder: key(Path::new("."))? }).or(last_of_first_release(store)?))
+}
+
+pub fn last_of_first_release(store: &Store) -> Result<Option<Digest>> {
+    Ok(store.recall(&LatestOfFirstRelease { folder: key(Path::new("."))? }))
+}
