@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 RESULTS: dict[str, dict[str, float]] = {}
 # The size of each body that the servers have sent.
 SENT: list[int] = []
+# Ends the name of each result.
+SUFFIX: list[str] = []
 # Clients have 127.0.0.1, so that a link can tell the two directions apart.
 SERVERS = "127.0.0.2"
 
@@ -70,6 +72,7 @@ def record(case: str, name: str, value: float | Timing) -> None:
     if isinstance(value, Timing):
         record("Peak memory of mlimg, MiB", f"{case}, {name}", value.mebibytes)
         value = value.seconds
+    name += "".join(SUFFIX)
     RESULTS.setdefault(case, {})[name] = round(value, 3)
     print(f"{case}: {name}: {value:.3f}", flush=True)
     Path("results.json").write_text(json.dumps(RESULTS, indent=1))
@@ -144,6 +147,15 @@ def serve() -> str:
     server = Server((SERVERS, 0), Files)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"http://{SERVERS}:{server.server_port}"
+
+
+@contextmanager
+def named_server() -> Iterator[str]:
+    """The same under a name, as a step's loopback address is its own."""
+    url = "http://files.test"
+    Path("settings.toml").write_text(f'mirrors."{url}" = "{serve()}"')
+    yield url
+    Path("settings.toml").write_text("")
 
 
 def index(wheels: Path) -> None:

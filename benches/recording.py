@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness import record, run, serve
+from harness import named_server, record, run
 from synthetic import content
 
 CASE = "A step that downloads 2 GB"
@@ -14,14 +14,11 @@ FETCH = "import urllib.request as r; r.urlretrieve('{url}/large', '/large')"
 def measure() -> None:
     with open("large", "wb") as file:
         file.writelines(content(2 * 10**9, noisy=1))
-    fetch = FETCH.format(url=serve())
-    Path("Dockerfile").write_text(f'FROM oci:base\nRUN python3 -c "{fetch}"\n')
     run("rm -rf store Dockerfile.lock")
-    record(
-        CASE,
-        "locking, which records and replays",
-        run("mlimg lock Dockerfile --network host"),
-    )
+    with named_server() as url:
+        fetch = FETCH.format(url=url)
+        Path("Dockerfile").write_text(f'FROM oci:base\nRUN python3 -c "{fetch}"\n')
+        record(CASE, "locking, which records and replays", run("mlimg lock Dockerfile"))
     run("rm -rf large store/memo/step-*")
     record(CASE, "replaying", run("mlimg build Dockerfile.lock --offline"))
     run("rm -rf store")

@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import chart
@@ -19,8 +20,9 @@ import models
 import prefix
 import recording
 import scale
+import stages
 import wheels
-from harness import RESULTS, run
+from harness import RESULTS, SUFFIX, run
 from peers import Buildah, BuildKit, Mlimg
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -40,16 +42,25 @@ def compiled(*target: str) -> str:
     return str(next(m["executable"] for m in named if m["target"]["name"] == target[1]))
 
 
+def with_release(binary: Path, tools: Path, measure: Callable[[], None]) -> None:
+    """Directly after the same part, so that the machine is in the same state."""
+    shutil.copy(binary, tools / "mlimg")
+    SUFFIX.append(", earlier release")
+    measure()
+    SUFFIX.clear()
+    shutil.copy(tools / "current", tools / "mlimg")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
     parts = ["mlimg", "buildah", "BuildKit", *wheels.LINKS]
-    parts += ["growth", "conda", "models", "recording", "scale"]
+    parts += ["growth", "conda", "models", "recording", "stages", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
     )
-    parser.add_argument("--earlier", type=Path, help="a release, for the first verify")
+    parser.add_argument("--earlier", type=Path, help="a release, to measure as well")
     arguments = parser.parse_args()
     earlier = arguments.earlier and arguments.earlier.resolve()
     pins, skipped = arguments.requirements.read_text(), arguments.skip or []
@@ -58,7 +69,8 @@ def main() -> None:
 
     tools = (arguments.work / "bin").resolve()
     tools.mkdir(parents=True, exist_ok=True)
-    shutil.copy(compiled("--bin", "mlimg"), tools)
+    shutil.copy(compiled("--bin", "mlimg"), tools / "current")
+    shutil.copy(tools / "current", tools / "mlimg")
     shutil.copy(compiled("--bench", "floor"), tools / "floor")
     os.chdir(arguments.work)
     # mlimg finds uv there too, when its store is empty and the link leads nowhere else.
@@ -75,20 +87,27 @@ def main() -> None:
     builders = [it for it in (Mlimg(), Buildah(), BuildKit()) if it.name not in skipped]
     if builders:
         links = [name for name in wheels.LINKS if name not in skipped]
-        wheels.measure(builders, links, earlier)
+        wheels.measure(builders, links)
+        if earlier:
+            with_release(earlier, tools, lambda: wheels.measure([Mlimg()], links))
         rows = [wheels.COLD, wheels.PATCH, wheels.CODE, wheels.WHEEL]
         cases = {row: RESULTS[f"{row}, {links[0]}"] for row in rows}
         Path("chart.svg").write_text(chart.draw(cases))
-    if "growth" not in skipped:
-        wheels.growth()
-    if "conda" not in skipped:
-        prefix.measure()
-    if "models" not in skipped:
-        models.measure()
-    if "recording" not in skipped:
-        recording.measure()
-    if "scale" not in skipped:
-        scale.measure()
+    others = {
+        "growth": wheels.growth,
+        "conda": prefix.measure,
+        "models": models.measure,
+        "recording": recording.measure,
+        "scale": scale.measure,
+    }
+    for name, measure in others.items():
+        if name not in skipped:
+            measure()
+            if earlier:
+                with_release(earlier, tools, measure)
+    # No release can build so many stages.
+    if "stages" not in skipped:
+        stages.measure()
 
 
 main()

@@ -120,15 +120,12 @@ def kibibytes(path: str) -> int:
     return int(Path("log").read_text().split()[0])
 
 
-def first_verify(where: str, name: str, program: str) -> None:
-    build = (
-        f"rm -rf store first.lock; {program} build first.toml; cp -a store/memo memo"
-    )
-    run(f"rm -rf memo; {build}")
+def first_verify(where: str) -> None:
+    run("rm -rf memo store first.lock; mlimg build first.toml; cp -a store/memo memo")
     fresh = "rm -rf store/memo store/unpacked; cp -a memo store/memo"
-    record(f"First verify, {where}", name, median(f"{program} verify", fresh))
+    record(f"First verify, {where}", "mlimg", median("mlimg verify", fresh))
     ratio = kibibytes("store") / kibibytes("store/unpacked")
-    record(f"The store over the unpacked image, {where}", name, ratio)
+    record(f"The store over the unpacked image, {where}", "mlimg", ratio)
 
 
 def with_tool(tool: Builder, where: str, files: str) -> None:
@@ -152,7 +149,7 @@ def default_index(megabytes: int | None) -> Iterator[str]:
         Path("settings.toml").write_text("")
 
 
-def measure(tools: Sequence[Builder], links: list[str], old: Path | None) -> None:
+def measure(tools: Sequence[Builder], links: list[str]) -> None:
     index(Path("wheels"))
     for where in links:
         with default_index(LINKS[where]) as files:
@@ -165,13 +162,12 @@ def measure(tools: Sequence[Builder], links: list[str], old: Path | None) -> Non
                     record(
                         "Inflating and hashing", "floor", median("floor wheels").seconds
                     )
-                    first_verify(where, "mlimg", "mlimg")
-                    if old:
-                        first_verify(where, "earlier mlimg", str(old))
+                    first_verify(where)
 
 
 def growth() -> None:
     """Every row again, for synthetic packages and for ten times as many."""
+    pins = Path("requirements.txt").read_text()
     for count in (50, 500):
         run("rm -rf made")
         names = [f"p{number}" for number in range(count)]
@@ -184,4 +180,5 @@ def growth() -> None:
         with default_index(None) as files:
             with_tool(Mlimg(), f"{count} packages", files)
             first_lock(f"{count} packages", files)
-            first_verify(f"{count} packages", "mlimg", "mlimg")
+            first_verify(f"{count} packages")
+    Path("requirements.txt").write_text(pins)

@@ -6,6 +6,8 @@
 mod cli;
 mod commands;
 mod deliver;
+#[cfg(test)]
+mod dice;
 mod documents;
 mod execute;
 mod format;

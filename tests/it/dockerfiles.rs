@@ -28,15 +28,14 @@ fn one_command_locks_and_an_edit_records_only_what_it_affects() {
         [&*first; 4]
     );
     project.write("code", "two");
-    project.mlimg("build Dockerfile.lock").exits(2).says(&["stale"]);
-    assert_ne!(project.mlimg("build Dockerfile").ok(), first);
+    assert_ne!(project.mlimg("build Dockerfile.lock").ok(), first);
     assert!(asked().is_empty());
 
     project.mlimg("build Dockerfile --build-arg V=2 --build-arg OTHER=1").exits(0).says(&["OTHER is not used"]);
     assert_eq!(asked(), ["/b2"]);
     assert_eq!(project.mlimg("run Dockerfile -- cat /b /code").ok(), "/b2two");
-    project.mlimg("build Dockerfile --locked").exits(2).says(&["stale"]);
-    project.mlimg("build Dockerfile.lock --build-arg V=3").exits(2).says(&["stale"]);
+    project.mlimg("build Dockerfile --locked").ok();
+    project.mlimg("build Dockerfile.lock --build-arg V=3").exits(2).says(&["stale", "/b3"]);
     project.mlimg("build Dockerfile.lock --target other").exits(2).says(&["are for a Dockerfile"]);
     project.mlimg("lock Dockerfile --build-arg V=2 --upgrade 1-run").ok();
     assert_eq!(asked(), ["/a"]);
@@ -85,19 +84,16 @@ fn what_cannot_be_kept_is_refused_by_its_line() {
         ("RUN --mount=type=secret,id=a,required true", "--secret id=a"),
         ("ADD --keep-git-dir https://h.test/a.git /a", "--keep-git-dir"),
         ("COPY --from=1 /a /a", "does not come before"),
-        ("COPY $HOME/a /a", "variable of the base"),
         ("COPY absent /a", "no `absent`"),
-        ("ENV A=${HOME%/}", "not its base"),
         ("ENV A=\"open", "quote"),
         ("RUN <<EOF\ntrue", "never ends"),
         ("EXPOSE http", "not a port"),
         ("RNU true", "no instruction"),
     ] {
-        project.write("Dockerfile", format!("FROM localhost:1/a\n{body}"));
+        project.write("Dockerfile", format!("FROM scratch\n{body}"));
         project.mlimg("build Dockerfile").exits(2).says(&["Dockerfile: line 2", complaint]);
     }
-    let doubled =
-        format!("FROM localhost:1/a\nARG A=12345678\n{}{}", "ARG A=$A$A\n".repeat(16), "RUN true\n".repeat(99));
+    let doubled = format!("FROM scratch\nARG A=12345678\n{}{}", "ARG A=$A$A\n".repeat(16), "RUN true\n".repeat(99));
     project.write("Dockerfile", doubled);
     project.mlimg("build Dockerfile").exits(2).says(&["more than 8 MiB"]);
     project.write("Dockerfile", "ARG BASE\nFROM $BASE");

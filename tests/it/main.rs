@@ -18,6 +18,7 @@ mod docker;
 mod dockerfiles;
 mod goldens;
 mod gpu;
+mod graph;
 mod guide;
 mod indexes;
 mod init;

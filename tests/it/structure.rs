@@ -7,21 +7,24 @@ fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
+fn is_product_code(path: &Path) -> bool {
+    let is_for_tests = path.iter().any(|part| part.to_str().unwrap().trim_end_matches(".rs").ends_with("tests"));
+    let others = ["documents.rs", "dice.rs", "fuzz.rs", "lib.rs", "main.rs"];
+    path.extension().is_some_and(|end| end == "rs") && !is_for_tests && !others.iter().any(|name| path.ends_with(name))
+}
+
 /// Each file's code, without its tests and comments.
 fn sources() -> BTreeMap<PathBuf, String> {
-    let paths = walkdir::WalkDir::new(root().join("src")).into_iter().map(|entry| entry.unwrap().into_path());
-    let is_code = |path: &PathBuf| {
-        path.extension().is_some_and(|end| end == "rs")
-            && !["tests.rs", "freshness_tests.rs", "documents.rs", "fuzz.rs", "fuzz", "lib.rs", "main.rs"]
-                .iter()
-                .any(|name| path.iter().any(|part| part == *name))
-    };
+    let top = root().join("src");
+    let paths = walkdir::WalkDir::new(&top)
+        .into_iter()
+        .map(|entry| entry.unwrap().path().strip_prefix(&top).unwrap().to_owned());
     let code = |path: &Path| {
-        let text = std::fs::read_to_string(path).unwrap();
+        let text = std::fs::read_to_string(top.join(path)).unwrap();
         let code = text.split("\n#[test]").next().unwrap().split("\n#[cfg(test)]\nmod tests {").next().unwrap();
         code.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n")
     };
-    paths.filter(is_code).map(|path| (path.strip_prefix(root().join("src")).unwrap().to_owned(), code(&path))).collect()
+    paths.filter(|path| is_product_code(path)).map(|path| (path.clone(), code(&path))).collect()
 }
 
 /// The names that directly follow `prefix`, alone or in braces.
@@ -34,22 +37,31 @@ fn named_after<'a>(code: &'a str, prefix: &str) -> BTreeSet<&'a str> {
     names.filter(|name| !name.is_empty()).collect()
 }
 
-#[test]
-fn modules_import_only_those_below_them() {
+/// Each folder of the table, with the modules that its row lists.
+fn folders_in_order() -> Vec<(String, Vec<String>)> {
     let page = std::fs::read_to_string(root().join("docs/architecture.md")).unwrap();
-    let table = page.split("## Modules").nth(1).unwrap().split("\n## ").next().unwrap();
-    let cells: Vec<_> = table.lines().filter_map(|line| line.strip_prefix("| `")?.split(" |").next()).collect();
-    let order: Vec<_> =
-        cells.iter().flat_map(|cell| cell.split('`').step_by(2)).filter(|name| !name.is_empty()).collect();
+    let table = page.split("## Folders").nth(1).unwrap().split("\n## ").next().unwrap();
+    let quoted = |cell: &str| Vec::from_iter(cell.split('`').skip(1).step_by(2).map(str::to_owned));
+    let rows = table.lines().filter(|line| line.starts_with("| `")).map(|line| Vec::from_iter(line.split('|')));
+    rows.map(|cells| (quoted(cells[1]).remove(0), quoted(cells[2]))).collect()
+}
+
+#[test]
+fn folders_and_their_modules_import_only_those_after_them() {
+    let folders = folders_in_order();
     let rank = |name: &str| {
-        order.iter().position(|known| *known == name).unwrap_or_else(|| panic!("{name} is not in the table"))
+        folders.iter().position(|(known, _)| known == name).unwrap_or_else(|| panic!("{name} is not in the table"))
     };
-    let is_job =
-        |name: &str| cells.iter().any(|cell| cell.starts_with("resolve") && cell.split('`').any(|job| job == name));
     for (path, code) in sources() {
-        let own = path.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        for used in named_after(&code, "crate::").into_iter().filter(|used| *used != own) {
-            assert!(rank(used) > rank(own) && !(is_job(own) && is_job(used)), "{} imports {used}", path.display());
+        let parts: Vec<_> = path.iter().map(|part| part.to_str().unwrap().trim_end_matches(".rs")).collect();
+        for used in named_after(&code, "crate::") {
+            assert!(rank(used) >= rank(parts[0]), "{} imports {used}", path.display());
+        }
+        let modules = &folders[rank(parts[0])].1;
+        let inner_rank = |name: &str| modules.iter().position(|known| known == name);
+        let Some(own_rank) = parts.get(1).and_then(|name| inner_rank(name)) else { continue };
+        for used in named_after(&code, &format!("crate::{}::", parts[0])) {
+            assert!(inner_rank(used).is_none_or(|rank| rank >= own_rank), "{} imports {used}", path.display());
         }
     }
 }

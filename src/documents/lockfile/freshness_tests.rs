@@ -53,6 +53,7 @@ const CHANGES: &[(&str, &str, &str)] = &[
     ("[source.a]", "path = 'folder'", "path = 'other'; exclude = ['a']; patches = ['a.txt']"),
     ("[[copy]]", "from = 'folder'; to = '/a'", "from = 'other'; to = '/b'; mode = '600'; owner = '1'; late = true"),
     ("[[copy]]", "from = 'folder'; to = '/a'; late = true", "pin = false; exclude = ['a']"),
+    ("[[copy]]", "from = 'folder'; to = '/a'", "use-ignore-files = false"),
     ("[[copy]]", "link = 'a'; to = '/a'", "link = 'b'"),
     ("[[step]]", "name = 'a'; run = 'a'", "name = 'b'; run = 'b'; sources = ['s']; workdir = 'a'; timeout = '1h'"),
     ("[[step]]", "name = 'a'; run = 'a'", "disk = '1GiB'; cache = true; wheels = ['a']; outputs = ['a']; apt = ['aa']"),

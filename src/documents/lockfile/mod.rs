@@ -3,6 +3,8 @@
 mod arguments;
 mod changes;
 pub mod dockerfile;
+#[cfg(test)]
+mod dockerfile_tests;
 mod embedded;
 mod file;
 mod forms;

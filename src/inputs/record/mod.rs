@@ -10,6 +10,8 @@ mod response;
 mod secrets;
 mod server;
 mod tape;
+#[cfg(test)]
+mod tests;
 mod tokens;
 mod upstream;
 mod wire;
