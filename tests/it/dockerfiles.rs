@@ -71,6 +71,9 @@ fn the_bases_triggers_shell_user_and_folder_count() {
     assert_eq!((&config["OnBuild"], &config["Cmd"]), (&json!([]), &json!(["env", "S=2", "sh", "-c", "cat seen"])));
     project.mlimg("build Dockerfile --locked").ok();
     project.mlimg("init --from Dockerfile").ok();
+    project.mlimg("build app.toml").ok();
+    assert_eq!(project.mlimg("run -- cat seen").ok(), "0 1 2 1000 /tmp/sub");
+    project.write("app.toml", "base.image = 'oci:base'\nimage.rules = 'docker'");
     project.mlimg("lock app.toml").exits(2).says(&["ONBUILD", "COPY given /tmp/"]);
 }
 

@@ -21,7 +21,8 @@ fn fixed_base(project: &Project) -> Layout {
 /// Locks `app.toml`, and makes the result a lock of format 1.
 fn lock_in_format_1(project: &Project) {
     project.mlimg("lock app.toml").ok();
-    project.shell("sed -i -E 's/^(version|format) = [0-9]+$/\\1 = 1/' app.lock; rm app.toml").ok();
+    project.downgrade_to_version_1();
+    project.shell("rm app.toml").ok();
 }
 
 fn lock_with_wheels(project: &Project) -> String {

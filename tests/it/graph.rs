@@ -1,7 +1,9 @@
 //! A Dockerfile's stages as one graph, and a lock that has only what came from outside.
 
+use std::sync::{Arc, Barrier};
+
 use crate::need;
-use crate::support::servers::{Response, Server, web};
+use crate::support::servers::{Response, Server, give_names, web};
 use crate::support::{Project, contains};
 
 /// Each reply is its request's path.
@@ -42,8 +44,12 @@ fn a_locked_build_names_the_request_that_its_lock_lacks() {
     let web = echo(&project);
     project.dockerfile("ARG NAME=one\nRUN wget -qO /f web.test/$NAME || true");
     project.mlimg("lock Dockerfile").ok();
-    for command in ["build Dockerfile --locked", "lock Dockerfile --check"] {
-        project.mlimg(&format!("{command} --build-arg NAME=two")).exits(2).says(&["line 3", "stale", "web.test/two"]);
+    for (command, code) in [("build Dockerfile --locked", 2), ("lock Dockerfile --check", 1)] {
+        project.mlimg(&format!("{command} --build-arg NAME=two")).exits(code).says(&[
+            "line 3",
+            "stale",
+            "web.test/two",
+        ]);
     }
     assert_eq!(paths_asked(&web), ["/one"]);
 }
@@ -100,13 +106,16 @@ fn stages_run_side_by_side_and_a_failure_stops_the_others() {
     need!("busybox");
     let project = Project::on_busybox();
     // The stage that fails gets its answer only once the other has started.
-    let both_have_asked = std::sync::Barrier::new(2);
-    let _web = web(&project, move |_| {
-        both_have_asked.wait();
-        Response::new(200, "")
+    let both_have_asked = Arc::new(Barrier::new(2));
+    let [a, b] = [both_have_asked.clone(), both_have_asked].map(|barrier| {
+        Server::start(move |_| {
+            barrier.wait();
+            Response::new(200, "")
+        })
     });
-    let text = "FROM oci:base AS endless\nRUN echo started; wget -qO- web.test/a; sleep 9999\n\
-                FROM oci:base AS failing\nRUN wget -qO- web.test/b; echo oops; exit 7\n\
+    give_names(&project, &[("a", &a), ("b", &b)]);
+    let text = "FROM oci:base AS endless\nRUN echo started; wget -qO- a.test; sleep 9999\n\
+                FROM oci:base AS failing\nRUN wget -qO- b.test; echo oops; exit 7\n\
                 FROM scratch\nCOPY --from=endless /etc /a\nCOPY --from=failing /etc /b";
     project.write("Dockerfile", text);
     let failed = project.mlimg("build Dockerfile --jobs 2 --verbose").exits(1);

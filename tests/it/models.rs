@@ -249,7 +249,7 @@ fn a_copy_from_the_hubs_cache_gives_the_files_or_a_message() {
     assert_eq!(project.inside("cat /m/top /m/sub/deep"), "weightsweights");
     copy("hf/hub").ok();
     assert_eq!(project.inside("cd /m/*/snapshots/1; test -L top; cat top"), "weights");
-    copy("hf").exits(0).says(&["hf/hub is left out"]);
+    copy("hf").exits(2).says(&["hf/hub has models, but is marked as a cache"]);
     project.shell("rm hf/hub/models--a/blobs/a").ok();
     copy("hf/hub/models--a/snapshots/1/sub").exits(2).says(&["deep leads to no file"]);
 }

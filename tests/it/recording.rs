@@ -84,7 +84,7 @@ fn a_lock_gives_no_network_and_what_was_not_recorded_is_named() {
         project.read("app.lock").replace("first || true", "second || true").replace("app.toml", "absent.toml"),
     );
     web.requests();
-    project.mlimg("build other.lock --locked").exits(1).says(&["/second, which was not recorded"]);
+    project.mlimg("build other.lock --locked").exits(2).says(&["stale", "/second, which it lacks"]);
     assert!(web.requests().is_empty());
 
     recorded(&project, "wget -qO /a web.test/$(cat /proc/sys/kernel/random/uuid)", "");

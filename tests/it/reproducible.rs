@@ -62,14 +62,13 @@ fn an_old_lock_keeps_its_format_until_it_changes() {
     let (newest, format) =
         (project.mlimg("build app.toml --verify").ok(), || project.inside("grep ^format /usr/share/mlimg/lock.toml"));
     assert_eq!(format(), "format = 3");
-    let downgrade = "sed -i -E 's/^(version|format) = 3$/\\1 = 1/' app.lock";
-    project.shell(downgrade).ok();
+    project.downgrade_to_version_1();
     project.shell("$MLIMG lock app.toml; $MLIMG build app.toml --verify").ok();
     assert_eq!(format(), "format = 1");
     project.mlimg("lock app.toml --upgrade format").exits(0).says(&["~ format number 1 -> 3"]);
     assert_eq!(project.mlimg("build app.lock").ok(), newest);
 
-    project.shell(downgrade).ok();
+    project.downgrade_to_version_1();
     project.pip(&DEBIAN.folder, "packages = ['a', 'b']");
     project.mlimg("lock app.toml").exits(0).says(&["~ format number 1 -> 3"]);
 }

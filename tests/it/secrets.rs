@@ -19,7 +19,7 @@ fn import_keeps_out_what_dockerignore_does() {
 #[test]
 fn a_secret_build_argument_reaches_no_manifest() {
     let project = Project::new();
-    let dockerfile = r#"FROM a
+    let dockerfile = r#"FROM scratch
 ARG HF_TOKEN INDEX GPG_KEY=A035C8
 RUN echo "$HF_TOKEN $GPG_KEY" >/a && pip install -i $INDEX a
 "#;

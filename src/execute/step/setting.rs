@@ -78,7 +78,9 @@ impl Step<'_, '_> {
                 files.checkout(machine.store, &format!("src/{name}"))?;
             }
         }
-        fetcher.all(state.packages.iter().flat_map(|plan| &plan.packages).filter(|pin| pin.late && pin.is_wheel()))?;
+        // A wheel that was built from source is in the store by now.
+        let late = state.packages.iter().flat_map(|plan| &plan.packages).filter(|pin| pin.late);
+        fetcher.all(late.filter(|pin| machine.store.find(&pin.sha256).is_none()))?;
         machine.sandbox.unpack(&self.given.tools().layers(image))?;
         coming.iter().try_for_each(|(_, site)| machine.store.require_room(site.disk, &title_of(site)))
     }

@@ -163,6 +163,11 @@ impl Project {
         self.manifest(base, &format!("[pip]\nno-index = true\nfind-links = [\"wheels\"]\n{rest}"));
     }
 
+    /// Makes `app.lock` say that it is of the first release.
+    pub fn downgrade_to_version_1(&self) {
+        self.shell(r"sed -i -E 's/^(version|format) = 3$/\1 = 1/; /^\[manifest.parts\]/,/^$/d' app.lock").ok();
+    }
+
     /// Puts uv into `folder`, where a user who cannot install it finds it beside mlimg.
     pub fn share_uv(&self, folder: &str) {
         static UV: LazyLock<PathBuf> = LazyLock::new(|| {
