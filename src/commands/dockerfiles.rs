@@ -1,4 +1,4 @@
-//! A Dockerfile and its lock. The lock is written only if a build needs something from outside that it lacks.
+//! A Dockerfile and its lock. The lock is written only if it lacks a command, or something from outside.
 
 use std::path::{Path, PathBuf};
 
@@ -84,6 +84,9 @@ impl Project {
         cache::keep_recordings(machine.store, &self.path, lock.all_pins().recorded_blobs())?;
         let known = self.known(lock)?;
         let pinned = self.pin(machine, &self.flags, &known, Asking::Never, Format::NEWEST)?;
+        if let Some(line) = pinned.evaluated.line_of_new_command(&known.steps) {
+            bail!(self.stale(&format!("is stale: it has not proven the command on line {line} of")));
+        }
         let build = self.build_of(&pinned, &self.flags, lock)?;
         dockerfile_flags::remember(machine.store, &self.path, build, &self.flags)?;
         Ok(self.with(pinned, &self.flags, Some(lock.clone()), known.steps).into())
@@ -238,9 +241,10 @@ impl Project {
             other.is_like(&build) && other.secrets.is_superset(&build.secrets) && has_same_names
         };
         let has_moved = lock.dockerfile != files::relative_to(&self.folder(), &self.dockerfile.path)?;
+        let has_new_command = found.evaluated.line_of_new_command(&known.steps).is_some();
         let mut proving = if lock.builds.is_empty() || !upgrade.is_nothing() {
             Proving::AllAfresh
-        } else if found.has_new_pins || has_moved || !lock.builds.iter().any(covers_it) {
+        } else if found.has_new_pins || has_new_command || has_moved || !lock.builds.iter().any(covers_it) {
             Proving::All
         } else {
             Proving::ThoseWithNewRequests

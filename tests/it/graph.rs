@@ -55,6 +55,19 @@ fn a_locked_build_names_the_request_that_its_lock_lacks() {
 }
 
 #[test]
+fn a_new_command_is_proven_before_a_locked_build_runs_it() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    project.dockerfile("RUN echo one >/a");
+    project.mlimg("lock Dockerfile").ok();
+    project.dockerfile("RUN echo two >/a");
+    project.mlimg("build Dockerfile --locked").exits(2).says(&["stale", "the command on line 2 of Dockerfile"]);
+    let digest = project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.mlimg("build Dockerfile --locked").ok(), digest);
+    assert!(!project.read("Dockerfile.lock").contains("echo one"));
+}
+
+#[test]
 fn one_lock_has_each_target_and_their_shared_stage_once() {
     need!("busybox");
     let mut project = Project::on_busybox();

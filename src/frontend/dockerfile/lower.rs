@@ -13,7 +13,7 @@ use crate::documents::lockfile::dockerfile::StepPin;
 use crate::documents::lockfile::{self, DEFAULT_MAX_LAYERS, Lock};
 use crate::documents::manifest::{ImageName, ImageSettings, Rules};
 use crate::format::Format;
-use crate::frontend::lower::{Action, finish, keys_of};
+use crate::frontend::lower::{finish, keys_of};
 use crate::frontend::resolve::Upgrade;
 use crate::graph::operation::{self, Base, Describe, Downloads, Origin, Prepare};
 use crate::graph::{Graph, Inputs, NodeId, Operation, Pins, Recording, Role, Site};
@@ -115,10 +115,7 @@ impl Lowering<'_> {
             };
             inputs.insert(Role::Named(name.clone()), input);
         }
-        let blank = match &step.action {
-            Action::Run(run) => Some(StepPin::blank(&stage.name, step.name.as_str(), &run.program.to_string())),
-            Action::Copy(_) => None,
-        };
+        let blank = step.blank_pin(&stage.name);
         let site = Site {
             label: format!("step {}", step.name),
             step: step.name.to_string(),

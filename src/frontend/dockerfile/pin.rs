@@ -1,13 +1,14 @@
 //! Evaluates a Dockerfile with the images and downloads that its lock pins, and hashes what it takes from its context.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
 use super::evaluate::{Dockerfile, evaluate};
 use super::flags::Flags;
-use super::stage::{BaseImage, Evaluated, Source};
-use crate::documents::lockfile::dockerfile::{ImagePin, Pins};
+use super::stage::{BaseImage, Evaluated, Source, Step};
+use crate::documents::lockfile::dockerfile::{ImagePin, Pins, StepPin};
 use crate::format::Format;
 use crate::frontend::resolve::Upgrade;
 use crate::inputs::transfer::Transfer;
@@ -146,6 +147,13 @@ impl Pinner<'_> {
 }
 
 impl Evaluated {
+    /// The line of the first `RUN` whose command none of these pins has.
+    pub fn line_of_new_command(&self, known: &[StepPin]) -> Option<usize> {
+        let commands: BTreeSet<_> = known.iter().map(|pin| pin.run.as_str()).collect();
+        let is_new = |step: &&Step| step.blank_pin("").is_some_and(|pin| !commands.contains(pin.run.as_str()));
+        self.stages.iter().flat_map(|stage| &stage.steps).filter(is_new).map(|step| step.line).min()
+    }
+
     /// Those that take files from this machine, with their lines. The order depends only on the Dockerfile and its flags.
     pub fn local_transfers(&mut self) -> impl Iterator<Item = (usize, &mut Transfer)> {
         let steps = self.stages.iter_mut().flat_map(|stage| &mut stage.steps);

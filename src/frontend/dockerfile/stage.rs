@@ -1,5 +1,6 @@
 //! What a Dockerfile comes to: a flat table of stages, each with its operations.
 
+use crate::documents::lockfile::dockerfile::StepPin;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -93,6 +94,16 @@ impl Evaluated {
     pub fn all_steps_of<'a>(&'a self, stage: &'a Stage) -> Vec<&'a Step> {
         let chain: Vec<_> = std::iter::successors(Some(stage), |stage| Some(&self.stages[stage.parent?])).collect();
         chain.into_iter().rev().flat_map(|stage| &stage.steps).collect()
+    }
+}
+
+impl Step {
+    /// For a `RUN`: a pin that says which that is, and has nothing else yet.
+    pub fn blank_pin(&self, stage: &str) -> Option<StepPin> {
+        match &self.action {
+            Action::Run(run) => Some(StepPin::blank(stage, self.name.as_str(), &run.program.to_string())),
+            Action::Copy(_) => None,
+        }
     }
 }
 
