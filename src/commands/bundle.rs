@@ -268,7 +268,7 @@ pub fn import(machine: &Machine, path: &Path) -> Result<Bundled> {
         let lock = match AnyLock::parse(&path.to_string_lossy(), &table.lock)? {
             AnyLock::Whole(lock) => lock,
             AnyLock::Pins(lock) => {
-                return Ok(Bundled::Dockerfile((table.dockerfile.context("it lacks its Dockerfile")?, lock).into()));
+                return Ok(Bundled::Dockerfile((table.dockerfile.context("it lacks its Dockerfile")?, *lock).into()));
             }
         };
         for stage in lock.with_stages() {

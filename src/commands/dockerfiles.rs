@@ -79,7 +79,7 @@ impl Project {
         let lock = match &self.stored {
             None => bail!(self.stale("does not exist for")),
             Some(AnyLock::Whole(lock)) => return self.released(machine, lock, Asking::Never),
-            Some(AnyLock::Pins(lock)) => lock,
+            Some(AnyLock::Pins(lock)) => lock.as_ref(),
         };
         cache::keep_recordings(machine.store, &self.path, lock.all_pins().recorded_blobs())?;
         let known = self.known(lock)?;
@@ -157,7 +157,7 @@ impl Project {
         Ok(match &self.stored {
             None => (new()?, Pins::default()),
             Some(AnyLock::Whole(lock)) => (new()?, self.pins_of_released(machine, lock)?),
-            Some(AnyLock::Pins(lock)) => (lock.clone(), self.known(lock)?),
+            Some(AnyLock::Pins(lock)) => (lock.as_ref().clone(), self.known(lock)?),
         })
     }
 
@@ -292,7 +292,7 @@ impl Project {
         // Some network file systems have no locks.
         turn.lock().ok();
         let on_disk = match AnyLock::read(&self.path) {
-            Ok(AnyLock::Pins(theirs)) if theirs.salt == lock.salt => Some(theirs),
+            Ok(AnyLock::Pins(theirs)) if theirs.salt == lock.salt => Some(*theirs),
             _ => None,
         };
         if let Some(on_disk) = &on_disk {

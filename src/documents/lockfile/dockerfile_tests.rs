@@ -41,7 +41,7 @@ fn targets_share_their_pins_and_each_gets_its_own_first() {
     assert_eq!(stages_for(&lock, "gpu"), ["gpu", "shared", "cpu"]);
     let text = lock.to_toml().unwrap();
     assert_eq!([text.matches("h.test/shared").count(), text.matches("[[image]]").count()], [1, 1]);
-    assert!(matches!(AnyLock::parse("a", &text).unwrap(), AnyLock::Pins(read) if read == lock));
+    assert!(matches!(AnyLock::parse("a", &text).unwrap(), AnyLock::Pins(read) if *read == lock));
 }
 
 #[test]

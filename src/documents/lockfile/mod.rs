@@ -53,7 +53,7 @@ pub const DEFAULT_MAX_LAYERS: usize = 120;
 #[derive(Clone)]
 pub enum AnyLock {
     Whole(Box<Lock>),
-    Pins(DockerfileLock),
+    Pins(Box<DockerfileLock>),
 }
 
 impl AnyLock {

@@ -29,7 +29,7 @@ pub struct Children(Option<Arc<Names>>);
 type Names = BTreeMap<Box<str>, Node>;
 
 impl Children {
-    fn to_change(&mut self) -> &mut Names {
+    fn for_changing(&mut self) -> &mut Names {
         Arc::make_mut(self.0.get_or_insert_default())
     }
 
@@ -126,16 +126,16 @@ impl Tree {
             if node.shape != Shape::Folder {
                 *node = Node::default();
             }
-            node.children.to_change().entry(part.into()).or_default()
+            node.children.for_changing().entry(part.into()).or_default()
         })
     }
 
     pub fn remove(&mut self, path: &str) {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         if let Some(folder) =
-            parts(folder).try_fold(&mut self.root, |node, part| node.children.to_change().get_mut(part))
+            parts(folder).try_fold(&mut self.root, |node, part| node.children.for_changing().get_mut(part))
         {
-            folder.children.to_change().remove(name);
+            folder.children.for_changing().remove(name);
         }
     }
 
