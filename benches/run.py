@@ -28,6 +28,7 @@ from peers import Buildah, BuildKit, Mlimg
 REPOSITORY = Path(__file__).resolve().parent.parent
 TOOLS = ["buildah", "curl", "docker", "dockerd", "docker-registry", "openssl"]
 TOOLS += ["micromamba", "pigz", "skopeo", "tc", "time", "uv", "dpkg-scanpackages"]
+UV = "0.13.15"
 BASE = """\
 base = { bootstrap = true, suite = "bookworm" }
 apt = { packages = ["python3", "python3-pip"] }
@@ -66,6 +67,10 @@ def main() -> None:
     pins, skipped = arguments.requirements.read_text(), arguments.skip or []
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         sys.exit(f"install {', '.join(missing)} first")
+
+    # With another uv, each lock would first try to install this one, in vain.
+    if UV not in subprocess.check_output(["uv", "--version"], text=True).split():
+        sys.exit(f"put uv {UV} first on the PATH")
 
     tools = (arguments.work / "bin").resolve()
     tools.mkdir(parents=True, exist_ok=True)
