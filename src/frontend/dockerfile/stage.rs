@@ -1,9 +1,9 @@
 //! What a Dockerfile comes to: a flat table of stages, each with its operations.
 
-use crate::documents::lockfile::dockerfile::StepPin;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::documents::lockfile::dockerfile::StepPin;
 use crate::documents::manifest::ImageSettings;
 use crate::frontend::lower::Action;
 use crate::oci::image::{Image, Location, Platform};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -25,13 +25,7 @@ impl Origin for Local {
         let real = self.0.join(path);
         let is_own = is_lock(&real) || ["CACHEDIR.TAG", "blobs", "memo"].iter().all(|name| real.join(name).exists());
         let Some(status) = real.symlink_metadata().ok().filter(|_| !is_own) else { return Ok(None) };
-        let kind = match status.file_type() {
-            kind if kind.is_dir() => Kind::Folder,
-            kind if kind.is_file() => Kind::File { size: status.len() },
-            kind if kind.is_symlink() => Kind::Symlink(fs_err::read_link(&real)?),
-            kind if kind.is_fifo() => Kind::Fifo,
-            _ => return Ok(None),
-        };
+        let Some(kind) = Kind::on_disk(&real, &status)? else { return Ok(None) };
         Ok(Some(Entry::new(path, kind, status.mode() & 0o7777)))
     }
 

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::Metadata;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -186,17 +186,10 @@ fn names(folder: &Path) -> Result<BTreeSet<OsString>> {
     fs_err::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-/// Sockets and devices have no place in a layer.
 fn describe(tree: &Path, path: &Path) -> Result<Option<Entry>> {
     let real = tree.join(path);
     let status = fs_err::symlink_metadata(&real)?;
-    let kind = match status.file_type() {
-        kind if kind.is_dir() => Kind::Folder,
-        kind if kind.is_file() => Kind::File { size: status.len() },
-        kind if kind.is_symlink() => Kind::Symlink(fs_err::read_link(&real)?),
-        kind if kind.is_fifo() => Kind::Fifo,
-        _ => return Ok(None),
-    };
+    let Some(kind) = Kind::on_disk(&real, &status)? else { return Ok(None) };
     let entry = Entry::new(PathBuf::from(path), kind, status.mode() & 0o7777).owned_by(status.uid(), status.gid());
     Ok(Some(Entry { xattrs: xattrs(&real)?, ..entry }))
 }

@@ -2,7 +2,9 @@
 //! does not fit.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use tar::{EntryType, Header};
@@ -33,6 +35,19 @@ pub struct Entry {
     /// In seconds since 1970.
     pub mtime: u64,
     pub xattrs: BTreeMap<String, Vec<u8>>,
+}
+
+impl Kind {
+    /// That of the file at `path`, whose own `status` this is. Sockets and devices have no place in a layer.
+    pub fn on_disk(path: &Path, status: &Metadata) -> std::io::Result<Option<Self>> {
+        Ok(match status.file_type() {
+            kind if kind.is_dir() => Some(Self::Folder),
+            kind if kind.is_file() => Some(Self::File { size: status.len() }),
+            kind if kind.is_symlink() => Some(Self::Symlink(fs_err::read_link(path)?)),
+            kind if kind.is_fifo() => Some(Self::Fifo),
+            _ => None,
+        })
+    }
 }
 
 impl Entry {
