@@ -11,7 +11,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivateKeyDer;
 use sha1::{Digest, Sha1};
 
-use crate::machine::sandbox::Certificate;
+use crate::machine::sandbox::{Certificate, checksum_of_keystore};
 use crate::platform::held;
 
 /// In lower case, as OpenSSL hashes it.
@@ -75,7 +75,6 @@ fn keystore(certificate: &[u8]) -> Vec<u8> {
     bytes.extend(text("X.509"));
     bytes.extend((certificate.len() as u32).to_be_bytes());
     bytes.extend(certificate);
-    let password: Vec<_> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
-    bytes.extend(Sha1::digest([&password, &b"Mighty Aphrodite"[..], &bytes].concat()));
+    bytes.extend(checksum_of_keystore(&bytes));
     bytes
 }

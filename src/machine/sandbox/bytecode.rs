@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use siphasher::sip::{SipHasher13, SipHasher24};
 
+use super::marshal;
 use crate::format::EPOCH;
 
 const BY_TIME: [u8; 4] = [0; 4];
@@ -61,6 +62,10 @@ pub fn date(path: &Path, bytes: &mut [u8], dates: &Dates) -> Option<()> {
     if let Some((status, source)) = valid {
         let time_of_source = (dates.of)(&source).unwrap_or(status.mtime().cast_unsigned());
         [*flags, *time, *size] = [BY_TIME, stamp(time_of_source), stamp(status.len())];
+        if is_new(&own) {
+            // One that is not understood stays as it is.
+            marshal::even_out(bytes);
+        }
         return Some(());
     }
     // Stale bytecode stays stale, without the time of this run in it.

@@ -89,12 +89,23 @@ impl Caches {
             "notices" if self.is_of("conda", cache) => Holds::Notes,
             "cache" if (cache.ends_with("pkgs") || self.is_of("conda", cache)) && is_conda_index(name) => Holds::Notes,
             "tmp" if name == "node-compile-cache" => return own(path, Holds::Notes),
+            // uv names these by a hash of a path, which may be a temporary one.
+            "tmp" if name.starts_with("uv-") && name.ends_with(".lock") => return own(path, Holds::Notes),
+            // dnf has a folder for each repository in which it keeps the lists, and beside that a form that it reads faster.
+            _ if name == "repodata" && is_of_dnf(cache) => return own(cache, Holds::Notes),
+            _ if (name.ends_with(".solv") || name.ends_with(".solvx")) && is_of_dnf(folder) => {
+                return own(folder, Holds::Notes);
+            }
             // It has the time at which a local project last changed.
             info if name == "uv_cache.json" && info.ends_with(".dist-info") => return own(path, Holds::Notes),
             _ => return None,
         };
         own(cache, holds)
     }
+}
+
+fn is_of_dnf(folder: &Path) -> bool {
+    ["var/cache/dnf", "var/cache/libdnf5"].iter().any(|cache| folder == Path::new(cache))
 }
 
 /// conda and mamba name a channel's index by a hash of its address.

@@ -6,6 +6,7 @@ use std::path::Path;
 use sha1::{Digest, Sha1};
 
 use super::bytecode::{self, Dates};
+use crate::format::EPOCH;
 
 type Change<'a> = &'a dyn Fn(&mut Vec<u8>) -> Option<()>;
 
@@ -18,6 +19,8 @@ pub fn even_out(path: &Path, dates: Option<&Dates>) -> io::Result<Option<Vec<u8>
         ("index", _) if path.iter().any(|part| part == ".git") => &|bytes| git_index(bytes),
         ("history", _) if path.ends_with("conda-meta/history") => &|bytes| conda_history(bytes),
         ("RECORD", _) => &without_uv_cache,
+        ("urls.txt", Some(_)) if path.ends_with("pkgs/urls.txt") => &|bytes| sorted_lines(bytes),
+        ("cacerts", Some(_)) => &|bytes| java_trust_store(bytes),
         (_, Some(dates)) if is_note_of_a_download(path) => &|bytes| note_of_a_download(bytes, dates.step),
         _ => return Ok(None),
     };
@@ -30,6 +33,48 @@ fn conda_history(bytes: &mut [u8]) -> Option<()> {
         line[4..23].copy_from_slice(b"2000-01-01 00:00:00");
     }
     Some(())
+}
+
+/// micromamba adds each package as its download ends.
+fn sorted_lines(bytes: &mut Vec<u8>) -> Option<()> {
+    let mut lines: Vec<_> = str::from_utf8(bytes).ok()?.lines().map(|line| format!("{line}\n")).collect();
+    lines.sort();
+    *bytes = lines.concat().into();
+    Some(())
+}
+
+/// It has the time at which each certificate was added. One with a key, or with another password, stays as it is.
+fn java_trust_store(bytes: &mut Vec<u8>) -> Option<()> {
+    const START: [u8; 8] = [0xFE, 0xED, 0xFE, 0xED, 0, 0, 0, 2];
+    const TRUSTED_ENTRY: [u8; 4] = [0, 0, 0, 2];
+    fn sized<const N: usize>(rest: &mut &[u8]) -> Option<Vec<u8>> {
+        let length = rest.first_chunk::<N>()?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+        rest.split_off(..N + length).map(<[u8]>::to_vec)
+    }
+    let (content, sum) = bytes.split_last_chunk::<20>()?;
+    let (count, mut rest) = content.strip_prefix(&START)?.split_first_chunk::<4>()?;
+    if *sum != checksum_of_keystore(content) {
+        return None;
+    }
+    let mut entries = Vec::new();
+    while !rest.is_empty() {
+        rest = rest.strip_prefix(&TRUSTED_ENTRY)?;
+        let alias = sized::<2>(&mut rest)?;
+        rest.split_off(..size_of::<u64>())?;
+        let kind = sized::<2>(&mut rest)?;
+        let certificate = sized::<4>(&mut rest)?;
+        entries.push([&TRUSTED_ENTRY[..], &alias, &(EPOCH * 1000).to_be_bytes(), &kind, &certificate].concat());
+    }
+    entries.sort();
+    let content = [&START[..], count, &entries.concat()].concat();
+    *bytes = [&content[..], &checksum_of_keystore(&content)].concat();
+    Some(())
+}
+
+/// What a JKS file with Java's usual password ends in.
+pub fn checksum_of_keystore(content: &[u8]) -> [u8; 20] {
+    let password: Vec<_> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    Sha1::digest([&password, &b"Mighty Aphrodite"[..], content].concat()).into()
 }
 
 /// That file has the time at which a local project last changed, and is left out with the caches.
