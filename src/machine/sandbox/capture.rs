@@ -19,6 +19,9 @@ use crate::text;
 pub const ENTRIES: &str = "entries";
 pub const NOTES: &str = "notes";
 
+const MACHINE_IDS: [&str; 2] = ["etc/machine-id", "var/lib/dbus/machine-id"];
+const PACKAGE_DATABASES: [&str; 2] = ["var/lib/dpkg/status", "rpmdb.sqlite"];
+
 pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()> {
     let (changes, dropped) = changes::find(layer_count, capture)?;
     let times: HashMap<_, _> =
@@ -27,6 +30,9 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
     let dates = capture.time.map(|step| Dates { step, of: &time_of, replaces_hashes: capture.dates_bytecode });
     let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(folder.join(ENTRIES))?);
     let mut first_names = HashMap::new();
+    let has_installed =
+        changes.iter().any(|it| PACKAGE_DATABASES.iter().any(|database| it.entry.path.ends_with(database)));
+    let machine_id = capture.machine_id.as_ref().filter(|_| has_installed).map(|id| format!("{id}\n"));
     for changes::Change { mut entry, inode } in changes {
         let real = Path::new(MERGED).join(&entry.path);
         let first_name = inode.and_then(|inode| first_names.get(&inode).cloned());
@@ -34,6 +40,12 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
         let checked = match check(capture, &entry, &real)? {
             Content::Absent => continue,
             Content::Replaced(bytes) => Some(bytes),
+            Content::AsItIs
+                if let Some(id) = machine_id.as_ref().filter(|id| entry.size() == id.len() as u64)
+                    && MACHINE_IDS.iter().any(|path| entry.path == Path::new(path)) =>
+            {
+                Some(id.clone().into())
+            }
             Content::AsItIs if capture.evens_out && entry.size() > 0 => even_out(&real, dates.as_ref())?,
             Content::AsItIs => None,
         };

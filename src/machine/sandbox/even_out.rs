@@ -6,6 +6,7 @@ use std::path::Path;
 use sha1::{Digest, Sha1};
 
 use super::bytecode::{self, Dates};
+use super::sqlite;
 use crate::format::EPOCH;
 
 type Change<'a> = &'a dyn Fn(&mut Vec<u8>) -> Option<()>;
@@ -19,7 +20,13 @@ pub fn even_out(path: &Path, dates: Option<&Dates>) -> io::Result<Option<Vec<u8>
         ("index", _) if path.iter().any(|part| part == ".git") => &|bytes| git_index(bytes),
         ("history", _) if path.ends_with("conda-meta/history") => &|bytes| conda_history(bytes),
         ("RECORD", _) => &without_uv_cache,
-        ("urls.txt", Some(_)) if path.ends_with("pkgs/urls.txt") => &|bytes| sorted_lines(bytes),
+        ("urls.txt", Some(_)) if path.iter().any(|part| part == "pkgs") => &|bytes| sorted_lines(bytes),
+        (_, Some(_)) if sqlite::is_of_rpm(name, "-wal") => &|bytes| sqlite::empty_if_spent(path, bytes),
+        // SQLite makes this index of the log again.
+        (_, Some(_)) if sqlite::is_of_rpm(name, "-shm") => &|bytes| {
+            bytes.fill(0);
+            Some(())
+        },
         ("cacerts", Some(_)) => &|bytes| java_trust_store(bytes),
         (_, Some(dates)) if is_note_of_a_download(path) => &|bytes| note_of_a_download(bytes, dates.step),
         _ => return Ok(None),

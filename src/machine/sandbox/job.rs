@@ -132,6 +132,8 @@ pub struct Capture {
     pub time: Option<u64>,
     /// Whether bytecode that is checked by a hash only because of mlimg's `SOURCE_DATE_EPOCH` is checked by its time.
     pub dates_bytecode: bool,
+    /// What takes the place of a machine ID that a package's script has drawn.
+    pub machine_id: Option<String>,
     /// The package caches to leave out, unless the image needs them.
     pub caches: Option<Caches>,
     /// In their place in format 2: globs for files and folders that are left out.

@@ -19,6 +19,7 @@ mod names;
 mod port;
 mod root;
 mod signals;
+mod sqlite;
 mod system;
 mod terminal;
 mod trust;
