@@ -74,6 +74,9 @@ pub struct Format {
     /// Whether a step gets a file that git tracks with git's mode, and not with the one on the disk.
     #[debug(skip)]
     pub takes_modes_from_git: bool,
+    /// Whether a lock has a hash for each Python requirement, in place of one for all.
+    #[debug(skip)]
+    pub stamps_each_requirement: bool,
 }
 
 impl Format {
@@ -103,6 +106,7 @@ impl Format {
         follows_project_files: false,
         lists_model_files: false,
         takes_modes_from_git: false,
+        stamps_each_requirement: false,
     };
 
     pub const SECOND: Self = Self {
@@ -130,6 +134,7 @@ impl Format {
         follows_project_files: true,
         lists_model_files: true,
         takes_modes_from_git: true,
+        stamps_each_requirement: true,
         ..Self::SECOND
     };
 

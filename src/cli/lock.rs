@@ -63,13 +63,15 @@ impl Arguments {
         {
             bail!(Problem { exit_code: 1, ..stale });
         }
-        let Update { changes, is_new: changed } =
+        let Update { changes, is_new: changed, kept_by_nobody } =
             if self.check { Update::default() } else { project.update(machine, upgrade)? };
         changes.iter().filter(|_| !options.json).for_each(print);
         if !changed {
             tracing::info!("{} is up to date", project.path().display());
         }
-        Ok(json!({"lock": project.path().to_string_lossy(), "changed": changed, "changes": changes}))
+        Ok(
+            json!({"lock": project.path().to_string_lossy(), "changed": changed, "changes": changes, "kept-by-nobody": kept_by_nobody}),
+        )
     }
 }
 

@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use super::locked::{Locked, PinnedDockerfile, WholeLock};
 use crate::documents::lockfile::Lock;
 use crate::documents::lockfile::dockerfile::DockerfileLock;
-use crate::documents::lockfile::{AnyLock, Masks};
+use crate::documents::lockfile::{AnyLock, Masks, Proven};
 use crate::execute::{self, Listeners, keep_copied};
 use crate::format::Format;
 use crate::frontend::dockerfile::{Asking, Dockerfile, Flags, Pinner, Source};
 use crate::frontend::lower;
+use crate::inputs::cut::served;
 use crate::inputs::record::Response;
 use crate::machine::Machine;
 use crate::oci::image::Location;
@@ -58,6 +59,8 @@ pub struct BundledDockerfile {
     flags: Flags,
     /// The hashes of what it takes from its context, in order.
     packs: Vec<Digest>,
+    /// By their names beside the lock.
+    proofs: BTreeMap<String, Proven>,
 }
 
 /// What a bundle says to build.
@@ -71,7 +74,11 @@ fn gather_step(machine: &Machine, name: &str, responses: &[Response], kept: Opti
         let problem = Problem::failed(format!("the step {name} does not repeat, and its layer is not at hand"));
         bail!(problem.hint("make the bundle where the lock was made, or record anew with `mlimg lock --upgrade`"));
     }
-    Ok(record::fetch_all(machine, responses)?.into_iter().chain(kept.map(|layer| layer.blob)).collect())
+    Ok(record::Fetcher { machine, layers: &[] }
+        .all(responses)?
+        .into_iter()
+        .chain(kept.map(|layer| layer.blob))
+        .collect())
 }
 
 fn gather_image(machine: &Machine, location: &Location, digest: Digest, blobs: &mut Vec<Blob>) -> Result<Vec<Layer>> {
@@ -88,7 +95,8 @@ fn gather_dockerfile(machine: &Machine, pinned: &PinnedDockerfile, table: &mut T
     let nearest = lock.nearest(&flags.as_build(&dockerfile.text, folder, &lock.salt)?);
     let pins = Masks::new(&flags.arguments, Some(&lock.salt)).reveal(lock.pins_of(&Vec::from_iter(nearest)))?;
     for step in &pins.steps {
-        table.blobs.extend(gather_step(machine, &step.name, &step.responses, step.kept)?);
+        table.blobs.extend(gather_step(machine, &step.name, &served(&step.recorded), step.kept)?);
+        table.blobs.extend(step.random.map(|layer| layer.blob));
     }
     let mut evaluated = pinned.evaluated.clone();
     for stage in &evaluated.stages {
@@ -110,7 +118,13 @@ fn gather_dockerfile(machine: &Machine, pinned: &PinnedDockerfile, table: &mut T
     let mut flags = Flags { context: None, platform: Some(flags.platform()), ..flags.clone() };
     flags.folders.values_mut().for_each(|path| *path = ".".into());
     let name = dockerfile.path.file_name().unwrap_or_default().into();
-    table.dockerfile = Some(BundledDockerfile { name, text: dockerfile.text.clone(), flags, packs });
+    table.dockerfile = Some(BundledDockerfile {
+        name,
+        text: dockerfile.text.clone(),
+        flags,
+        packs,
+        proofs: lock.beside.proofs.clone(),
+    });
     table.lock = lock.to_toml()?;
     Ok(())
 }
@@ -125,12 +139,13 @@ impl Bundled {
             );
         }
         let folder = PathBuf::from(".");
-        let (BundledDockerfile { name, text, flags, packs }, lock) = match self {
+        let (BundledDockerfile { name, text, flags, packs, proofs }, mut lock) = match self {
             Self::Whole(lock) => {
                 return Ok(WholeLock { lock: *lock, folder, secret_variables: Default::default() }.into());
             }
             Self::Dockerfile(both) => *both,
         };
+        lock.beside.proofs = proofs;
         let dockerfile = Dockerfile { path: name, text, ignore: None };
         let known = lock.pins_for(&flags.as_build(&dockerfile.text, &folder, &lock.salt)?);
         let known = Masks::new(&flags.arguments, Some(&lock.salt)).reveal(known)?;

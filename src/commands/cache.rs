@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
-use crate::documents::lockfile::AnyLock;
+use crate::documents::lockfile::Stored;
 use crate::machine::Machine;
 use crate::oci::image::{blobs_of, names::NAMING};
 use crate::platform::store::{Key, key};
@@ -92,8 +92,8 @@ pub fn keep_recordings(store: &Store, path: &Path, blobs: Vec<Blob>) -> Result<(
 
 /// The kinds of memo, and the blobs' hashes, that no build may be able to make again.
 fn irreplaceable(store: &Store) -> BTreeSet<String> {
-    let locks = store.recall_all::<LockAt>().into_iter().flat_map(|path| AnyLock::read(path.as_ref()));
-    let lists = locks.map(|lock| lock.recorded_blobs()).chain(store.recall_all::<RecordedBlobs>());
+    let locks = store.recall_all::<LockAt>().into_iter().flat_map(|path| Stored::read(path.as_ref()));
+    let lists = locks.map(|stored| stored.lock.recorded_blobs()).chain(store.recall_all::<RecordedBlobs>());
     // The store may have a body only as a part of a layer.
     let blobs = lists.flatten().flat_map(|blob| store.parts_of(blob)).map(|blob| blob.digest.hex());
     blobs.chain(NAMING.into_iter().chain([LockAt::KIND, RecordedBlobs::KIND, "overlap"]).map(str::to_owned)).collect()

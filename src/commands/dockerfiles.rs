@@ -1,20 +1,24 @@
 //! A Dockerfile and its lock. The lock is written only if it lacks a command, or something from outside.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
 use super::dockerfile_flags::{self, Wish};
 use super::locked::{Locked, PinnedDockerfile, Update, WholeLock};
+use super::recording::{self, Recorder};
 use super::{attempts, cache};
-use crate::documents::lockfile::dockerfile::{Build, DockerfileLock, Pins, StepPin};
-use crate::documents::lockfile::{AnyLock, Lock, Masks};
-use crate::execute::{Builder, Listeners, Network, Options, Proving};
+use crate::documents::lockfile::dockerfile::{Build, DockerfileLock};
+use crate::documents::lockfile::pins::{Pins, StepPin};
+use crate::documents::lockfile::{self, AnyLock, Lock, Masks, Stored};
+use crate::execute::{EarlierResults, Listeners};
 use crate::format::Format;
-use crate::frontend::dockerfile::{self, Asking, Dockerfile, Flags, Lowered, Pinned, Pinner};
+use crate::frontend::dockerfile::{self, Asking, Dockerfile, Flags, Pinned, Pinner};
 use crate::frontend::resolve::Upgrade;
 use crate::machine::Machine;
 use crate::platform::files;
+use crate::platform::store::Digest;
 use crate::report::{Change, Problem};
 
 pub struct Project {
@@ -22,6 +26,7 @@ pub struct Project {
     /// The lock's.
     pub path: PathBuf,
     stored: Option<AnyLock>,
+    has_conflict: bool,
     flags: Flags,
 }
 
@@ -31,6 +36,8 @@ pub enum Occasion {
     Build,
     /// It also has the lock list the names of the arguments that it is given.
     Lock,
+    /// It writes nothing, and so proves nothing.
+    Outdated,
 }
 
 /// A Dockerfile that has been built as far as it takes to know its pins.
@@ -44,7 +51,13 @@ struct Resolved {
 /// For `--no-lock`.
 pub fn without_lock(machine: &Machine, dockerfile: &Path, flags: &Flags) -> Result<PinnedDockerfile> {
     let path = crate::documents::lockfile::place::of_dockerfile(dockerfile, None);
-    let project = Project { dockerfile: Dockerfile::read(dockerfile)?, path, stored: None, flags: flags.clone() };
+    let project = Project {
+        dockerfile: Dockerfile::read(dockerfile)?,
+        path,
+        stored: None,
+        has_conflict: false,
+        flags: flags.clone(),
+    };
     let pinned = project.pin(machine, flags, &Pins::default(), Asking::AsNeeded(&Upgrade::NOTHING), Format::NEWEST)?;
     Ok(project.with(pinned, flags, None, Vec::new()))
 }
@@ -54,15 +67,20 @@ impl Project {
         machine: &Machine,
         dockerfile: &Path,
         path: PathBuf,
-        stored: Option<AnyLock>,
+        stored: Option<Stored>,
         wish: Wish,
     ) -> Result<Self> {
+        let has_conflict = stored.as_ref().is_some_and(|stored| stored.has_conflict);
+        let stored = stored.map(|stored| stored.lock);
+        if let Some(AnyLock::Pins(lock)) = &stored {
+            lock.beside.put_into(machine.store)?;
+        }
         let dockerfile = Dockerfile::read(dockerfile)?;
         let flags = match &stored {
             Some(stored) => dockerfile_flags::complete(machine.store, &dockerfile, wish, &path, stored)?,
             None => wish.flags().clone(),
         };
-        Ok(Self { dockerfile, path, stored, flags })
+        Ok(Self { dockerfile, path, stored, has_conflict, flags })
     }
 
     fn folder(&self) -> PathBuf {
@@ -78,6 +96,12 @@ impl Project {
     pub fn as_locked(&self, machine: &Machine) -> Result<Locked> {
         let lock = match &self.stored {
             None => bail!(self.stale("does not exist for")),
+            Some(_) if self.has_conflict => bail!(lockfile::unmended_conflict(&self.path)),
+            Some(AnyLock::Pins(lock)) if lock.lacks_its_folder() => {
+                let folder = lockfile::folder_beside(&self.path);
+                let problem = Problem::stale(format!("{} is missing, and has the lock's proofs", folder.display()));
+                bail!(problem.hint("commit that folder with the lock, or make it anew with `mlimg lock`"))
+            }
             Some(AnyLock::Whole(lock)) => return self.released(machine, lock, Asking::Never),
             Some(AnyLock::Pins(lock)) => lock.as_ref(),
         };
@@ -102,7 +126,8 @@ impl Project {
 
     /// Locks, and writes the result if it is new. A lock of version 2 stays for as long as nothing in it changes.
     pub fn update(&self, machine: &Machine, upgrade: &Upgrade, occasion: Occasion) -> Result<(Locked, Update)> {
-        if let Some(AnyLock::Whole(lock)) = self.stored.as_ref().filter(|_| upgrade.is_nothing()) {
+        if let Some(AnyLock::Whole(lock)) = self.stored.as_ref().filter(|_| upgrade.is_nothing() && !self.has_conflict)
+        {
             match self.released(machine, lock, Asking::AsNeeded(upgrade)) {
                 Err(error) if Problem::of(&error).is_stale => {}
                 fresh => return Ok((fresh?, Update::default())),
@@ -112,9 +137,11 @@ impl Project {
         let Resolved { mut pinned, build, pins } = self.resolve(machine, &lock, &before, upgrade, occasion)?;
         let mut update = Update::default();
         if let Some(pins) = pins {
+            let carried = recording::carried(machine, &pinned, &pins.steps)?;
             let hidden = self.masks(&lock).hide(pins)?;
+            update.kept_by_nobody = recording::tell_of_what_nobody_keeps(&pinned, &hidden.steps, &carried);
             update.changes = hidden.changes_since(&self.earlier_pins(&lock, &build, &before)?);
-            update.is_new = self.write(machine, &mut lock, build.clone(), hidden)?;
+            update.is_new = self.write(machine, &mut lock, build.clone(), hidden, carried)?;
             pinned.steps = self.known(&lock)?.steps;
         } else {
             cache::keep_recordings(machine.store, &self.path, lock.all_pins().recorded_blobs())?;
@@ -127,7 +154,7 @@ impl Project {
     /// What letting go of all pins would change.
     pub fn upgrades(&self, machine: &Machine) -> Result<Vec<Change>> {
         let (lock, before) = self.lock_and_pins(machine)?;
-        let Resolved { build, pins, .. } = self.resolve(machine, &lock, &before, &Upgrade::All, Occasion::Lock)?;
+        let Resolved { build, pins, .. } = self.resolve(machine, &lock, &before, &Upgrade::All, Occasion::Outdated)?;
         Ok(self.masks(&lock).hide(pins.unwrap_or_default())?.changes_since(&self.earlier_pins(&lock, &build, &before)?))
     }
 
@@ -234,7 +261,8 @@ impl Project {
             flags.secrets.retain(|id| machine.grants.secrets.contains_key(id));
         }
         let found = self.pin(machine, &flags, &known, Asking::AsNeeded(upgrade), Format::NEWEST)?;
-        upgrade.warn_of_unknown(found.evaluated.names());
+        let packages = known.steps.iter().flat_map(|pin| pin.recorded.names()).map(str::to_owned);
+        upgrade.warn_of_unknown(found.evaluated.names().chain(packages));
         let build = self.build_of(&found, &flags, lock)?;
         let covers_it = |other: &Build| {
             let has_same_names = occasion == Occasion::Build || other.arguments == build.arguments;
@@ -242,51 +270,47 @@ impl Project {
         };
         let has_moved = lock.dockerfile != files::relative_to(&self.folder(), &self.dockerfile.path)?;
         let has_new_command = found.evaluated.line_of_new_command(&known.steps).is_some();
-        let mut proving = if lock.builds.is_empty() || !upgrade.is_nothing() {
-            Proving::AllAfresh
-        } else if found.has_new_pins || has_new_command || has_moved || !lock.builds.iter().any(covers_it) {
-            Proving::All
-        } else {
-            Proving::ThoseWithNewRequests
-        };
+        let is_afresh = lock.builds.is_empty() || !upgrade.is_nothing();
+        let is_merged = self.has_conflict
+            || self.earlier_pins(lock, &build, &Pins::default())?.steps.iter().any(|pin| pin.proof.is_none());
+        let must_write = is_afresh
+            || is_merged
+            || found.has_new_pins
+            || has_new_command
+            || has_moved
+            || !lock.builds.iter().any(covers_it);
+
         let mut pins = found.pins.clone();
+        let digests = pins.images.iter().map(|pin| pin.digest);
+        let new_images = digests.filter(|digest| known.images.iter().all(|pin| pin.digest != *digest)).collect();
         let pinned = self.with(found, &flags, Some(lock.clone()), known.steps);
-        let lowered = pinned.lowered(upgrade, None)?;
-        let attempt = attempts::current(machine.store, &self.path, upgrade)?;
-        if proving == Proving::ThoseWithNewRequests {
-            let network = Network::Recorded { attempt, proving };
-            if pinned.has_been_built(machine, &lowered) || !self.record(machine, &lowered, network)?.1 {
-                return Ok(Resolved { pinned, build, pins: None });
-            }
-            proving = Proving::All;
+        if !must_write && pinned.has_been_built(machine, &pinned.lowered(None)?) {
+            return Ok(Resolved { pinned, build, pins: None });
         }
-        pins.steps = self.record(machine, &lowered, Network::Recorded { attempt, proving })?.0;
+        let recorder =
+            Recorder::new(machine, &pinned, upgrade, attempts::current(machine.store, &self.path, upgrade)?)?;
+        let earlier_results = if is_afresh { EarlierResults::Ignored } else { EarlierResults::Taken };
+        let discovered = recorder.discover(earlier_results, &new_images)?;
+        if !must_write && !discovered.has_changes {
+            return Ok(Resolved { pinned, build, pins: None });
+        }
+        pins.steps = if occasion == Occasion::Outdated {
+            recorder.unproven(&discovered)?
+        } else {
+            recorder.prove(&discovered)?
+        };
         Ok(Resolved { pinned, build, pins: Some(pins) })
     }
 
-    /// Builds the graph. Returns the pin of each `RUN`, and whether any got a response that the lock lacks.
-    fn record(&self, machine: &Machine, lowered: &Lowered, network: Network) -> Result<(Vec<StepPin>, bool)> {
-        let folder = self.folder();
-        let builder = Builder::new(machine, &folder, Options { network, ..Options::default() });
-        builder.build(&lowered.graph, lowered.top)?;
-        let mut pins = Vec::new();
-        let mut has_new_responses = false;
-        for (node, blank) in &lowered.runs {
-            let report = builder.report_of(&lowered.graph, *node)?;
-            let recording = &report.recording;
-            has_new_responses |= report.has_new_responses;
-            pins.push(StepPin {
-                responses: recording.responses.clone(),
-                kept: recording.kept,
-                proof: recording.proof,
-                ..blank.clone()
-            });
-        }
-        Ok((pins, has_new_responses))
-    }
-
     /// Returns whether the file has changed.
-    fn write(&self, machine: &Machine, lock: &mut DockerfileLock, build: Build, pins: Pins) -> Result<bool> {
+    fn write(
+        &self,
+        machine: &Machine,
+        lock: &mut DockerfileLock,
+        build: Build,
+        pins: Pins,
+        carried: BTreeMap<Digest, Vec<u8>>,
+    ) -> Result<bool> {
         // Another process may have locked another target meanwhile.
         let turn = std::fs::File::open(&self.dockerfile.path)?;
         // Some network file systems have no locks.
@@ -299,7 +323,7 @@ impl Project {
             lock.clone_from(on_disk);
         }
         lock.dockerfile = files::relative_to(&self.folder(), &self.dockerfile.path)?;
-        lock.set(build, pins);
+        lock.set(build, pins, carried);
         // First, so that no lock on the disk names a response that a power cut could lose.
         cache::keep_recordings(machine.store, &self.path, lock.all_pins().recorded_blobs())?;
         attempts::end(machine.store, &self.path)?;

@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::documents::lockfile::Lock;
-use crate::documents::lockfile::dockerfile::{DockerfileLock, StepPin};
+use crate::documents::lockfile::dockerfile::DockerfileLock;
+use crate::documents::lockfile::pins::StepPin;
 use crate::documents::manifest::Codec;
 use crate::execute::{Builder, Listeners, Network, Options};
-use crate::frontend::dockerfile::{self, Dockerfile, Evaluated, Flags};
+use crate::frontend::dockerfile::{self, Dockerfile, Evaluated, Flags, Known};
 use crate::frontend::lower;
-use crate::frontend::resolve::Upgrade;
-use crate::graph::{Graph, NodeId, Operation};
+use crate::inputs::cut::Recorded;
+
+use crate::graph::{Graph, NodeId, Operation, Pins};
 use crate::machine::Machine;
 use crate::oci::image::Image;
 use crate::packages::accounts::Replacement;
@@ -59,6 +61,8 @@ pub struct Update {
     pub changes: Vec<Change>,
     /// Whether it differs from the one that was in the file.
     pub is_new: bool,
+    /// What a later build may find only in a bundle or the shared cache.
+    pub kept_by_nobody: Vec<String>,
 }
 
 impl From<WholeLock> for Locked {
@@ -121,9 +125,29 @@ impl WholeLock {
 }
 
 impl PinnedDockerfile {
-    pub fn lowered(&self, upgrade: &Upgrade, user: Option<&Replacement>) -> Result<dockerfile::Lowered> {
-        let Self { dockerfile, flags, evaluated, folder, steps, .. } = self;
-        dockerfile::lower(&dockerfile::Request { dockerfile, evaluated, flags, folder, known: steps, upgrade, user })
+    /// With the pins of its lock.
+    pub fn lowered(&self, user: Option<&Replacement>) -> Result<dockerfile::Lowered> {
+        let known = Known::new(&self.steps);
+        self.lowered_with(&|_, step| known.pins_for(step), user)
+    }
+
+    pub fn lowered_with(
+        &self,
+        pins: &dyn Fn(usize, &StepPin) -> Pins,
+        user: Option<&Replacement>,
+    ) -> Result<dockerfile::Lowered> {
+        let Self { dockerfile, flags, evaluated, folder, .. } = self;
+        dockerfile::lower(&dockerfile::Request { dockerfile, evaluated, flags, folder, pins, user })
+    }
+
+    /// All that its lock has, for any step of any build.
+    pub fn earlier_downloads(&self) -> Recorded {
+        let mut all = Recorded::default();
+        for pin in self.lock.iter().flat_map(|lock| lock.all_pins().steps) {
+            all.indexes.extend(pin.recorded.indexes);
+            all.packages.extend(pin.recorded.packages);
+        }
+        all
     }
 
     /// `None` if the image may depend on a secret, which may be another by now.
@@ -143,7 +167,7 @@ impl PinnedDockerfile {
     }
 
     pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
-        let lowered = self.lowered(&Upgrade::NOTHING, user)?;
+        let lowered = self.lowered(user)?;
         let network = if self.lock.is_some() { Network::Closed } else { Network::Open };
         let options = Options { network, listeners, ..Options::default() };
         let make = || run(machine, &self.folder, options, &lowered.graph, lowered.top);

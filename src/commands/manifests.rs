@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::locked::{Update, WholeLock};
 use super::{attempts, cache, reach};
-use crate::documents::lockfile::{self, AnyLock, Lock};
+use crate::documents::lockfile::{self, AnyLock, Lock, Stored};
 use crate::documents::manifest::Manifest;
 use crate::format::Format;
 use crate::frontend::resolve::{Locker, Upgrade};
@@ -21,12 +21,14 @@ pub struct Project {
     /// The lock's.
     pub path: PathBuf,
     lock: Option<Lock>,
+    has_conflict: bool,
     platform: Option<Platform>,
 }
 
 impl Project {
-    pub fn open(manifest: &Path, path: PathBuf, stored: Option<AnyLock>, platform: Option<Platform>) -> Result<Self> {
-        let lock = match stored {
+    pub fn open(manifest: &Path, path: PathBuf, stored: Option<Stored>, platform: Option<Platform>) -> Result<Self> {
+        let has_conflict = stored.as_ref().is_some_and(|stored| stored.has_conflict);
+        let lock = match stored.map(|stored| stored.lock) {
             Some(AnyLock::Whole(lock)) => Some(*lock),
             Some(AnyLock::Pins(_)) => {
                 let problem = Problem::usage(format!("{} is the lock of a Dockerfile", path.display()));
@@ -35,7 +37,7 @@ impl Project {
             None => None,
         };
         let manifest = Manifest::read(manifest, lock.as_ref().map(Lock::format).unwrap_or_default())?;
-        Ok(Self { manifest, path, lock, platform })
+        Ok(Self { manifest, path, lock, has_conflict, platform })
     }
 
     fn folder(&self) -> PathBuf {
@@ -47,6 +49,7 @@ impl Project {
         let manifest = self.manifest.path.display();
         let state = match &self.lock {
             None => format!("does not exist for {manifest}"),
+            Some(_) if self.has_conflict => return Err(lockfile::unmended_conflict(&self.path)),
             Some(lock) if let Some(fault) = lock.known_fault() => {
                 format!("{fault}, so it gives a wrong image for {manifest}")
             }
@@ -81,7 +84,11 @@ impl Project {
     pub fn update(&self, machine: &Machine, upgrade: &Upgrade) -> Result<(WholeLock, Update)> {
         let lock = self.resolve(machine, upgrade)?;
         let previous = self.lock.as_ref();
-        let update = Update { changes: lockfile::changes(previous, &lock), is_new: previous != Some(&lock) };
+        let update = Update {
+            changes: lockfile::changes(previous, &lock),
+            is_new: previous != Some(&lock),
+            ..Update::default()
+        };
         // First, so that no lock on the disk names a response that a power cut could lose.
         cache::keep_recordings(machine.store, &self.path, lock.recorded_blobs())?;
         attempts::end(machine.store, &self.path)?;

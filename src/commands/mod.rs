@@ -16,5 +16,6 @@ mod manifests;
 pub mod projects;
 pub mod push;
 mod reach;
+mod recording;
 mod second_build;
 pub mod verify;

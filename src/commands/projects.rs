@@ -8,7 +8,7 @@ pub use super::dockerfile_flags::Wish;
 use super::dockerfiles::{self, Occasion};
 use super::locked::{Locked, Update, WholeLock};
 use super::{cache, manifests, reach};
-use crate::documents::lockfile::{AnyLock, Lock, place};
+use crate::documents::lockfile::{AnyLock, Lock, Stored, place};
 use crate::frontend::dockerfile::Flags;
 use crate::frontend::import;
 use crate::frontend::resolve::Upgrade;
@@ -40,7 +40,7 @@ impl Project {
     pub fn open(machine: &Machine, file: &Path, lock: Option<PathBuf>, wish: Wish) -> Result<Self> {
         let platform = wish.flags().platform;
         let path = lock.unwrap_or_else(|| place::of_manifest(file, platform));
-        let stored = path.exists().then(|| AnyLock::read(&path)).transpose()?;
+        let stored = path.exists().then(|| Stored::read(&path)).transpose()?;
         if is_dockerfile(file) {
             return Ok(Self::Dockerfile(dockerfiles::Project::open(machine, file, path, stored, wish)?.into()));
         }

@@ -76,6 +76,7 @@ pub struct State {
 
 pub struct StepReport {
     pub step: String,
+    pub key: Digest,
     pub result: StepResult,
     /// It has a proof only if that is for this very run.
     pub recording: Arc<Recording>,

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::assembly::Assembly;
 use crate::documents::lockfile::{EMBEDDED, Masks};
 use crate::graph::operation::{Describe, Downloads};
+use crate::inputs::record::Response;
 use crate::oci::layer::{Entry, Kind, LayerWriter};
 use crate::packages::accounts;
 
@@ -17,7 +18,8 @@ pub fn add(assembly: &mut Assembly, description: &Describe, label: &str) -> Resu
     if let Downloads::AsSeen { hidden } = &description.downloads {
         for step in &mut lock.steps {
             let report = assembly.state.steps.iter().find(|report| report.step == step.name.as_str());
-            step.responses = report.map(|report| report.recording.responses.clone()).unwrap_or_default();
+            let files = report.iter().flat_map(|report| &report.recording.responses).filter(|it| it.page().is_none());
+            step.responses = files.map(|response| Response { made: None, ..response.clone() }).collect();
         }
         Masks::new(hidden, None).hide_in_description(&mut lock)?;
     }

@@ -30,16 +30,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
-use crate::graph::{Executor, Graph, InFlight, Inputs, NodeId, Operation, Scheduler};
+use crate::graph::{Executor, Graph, Inputs, Node, NodeId, Operation, Scheduler};
 use crate::machine::Machine;
 use crate::packages::source::Sources;
 pub use assembly::{Assembly, Listeners, StepReport};
 pub use copy::{check_copied, keep_copied};
 use given::{Given, Outcome};
 pub use models::{all_shards, fetch_weights, missing_weights};
-pub use options::{Network, Options, Proving};
+pub use options::{EarlierResults, Network, Options};
 pub use source_builds::SourceBuilder;
-pub use step::has_kept;
+pub use step::{Setback, has_kept};
 pub use transfers::keep_pack;
 
 /// Builds the nodes of graphs. What one run has made, the next does not make again.
@@ -49,19 +49,24 @@ pub struct Builder<'a> {
     folder: &'a Path,
     options: Options,
     scheduler: Scheduler<Outcome<'a>>,
-    steps_in_flight: InFlight,
+    steps: step::Shared,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(machine: &'a Machine<'a>, folder: &'a Path, options: Options) -> Self {
         // A shell needs the terminal for itself.
         let jobs = if machine.grants.debug_shell { 1 } else { machine.workers };
-        Self { machine, folder, options, scheduler: Scheduler::new(jobs), steps_in_flight: InFlight::default() }
+        Self { machine, folder, options, scheduler: Scheduler::new(jobs), steps: step::Shared::default() }
     }
 
     pub fn build(&self, graph: &Graph, target: NodeId) -> Result<Assembly<'a>> {
         let run = Run { builder: self, graph, shipped: graph.stack(target), is_stopping: false.into() };
         Ok(self.scheduler.run(graph, target, &run)?.image()?.clone())
+    }
+
+    /// After a failure, how other pins might mend it.
+    pub fn setback(&self) -> Option<&Setback> {
+        self.steps.setback.get()
     }
 
     /// What became of a step that has been built.
@@ -130,7 +135,8 @@ impl<'a> Run<'_, 'a> {
             Operation::Run(run) => {
                 let setting = step::Setting {
                     options: &self.builder.options,
-                    in_flight: &self.builder.steps_in_flight,
+                    shared: &self.builder.steps,
+                    is_done: &|node: &Node| self.builder.scheduler.result_of(node).is_some(),
                     is_stopping: &self.is_stopping,
                     graph: self.graph,
                     id,

@@ -33,6 +33,9 @@ const NO_NETWORK: &[&str] = &[
     "failed to establish a new connection",
 ];
 
+/// In the message of a failure, this comes before the end of the log.
+pub const LAST_LINES: &str = "Its last lines:";
+
 #[derive(Default)]
 pub struct Script<'a> {
     /// As a message names it, such as `the step wheel`.
@@ -186,7 +189,7 @@ impl Script<'_> {
         );
         let command = if self.is_shown { format!("\nIt ran:\n{}", text::tail(&self.run, 12)) } else { String::new() };
         let message = format!(
-            "{} {how}{command}\nIts last lines:\n{}\nIts log is {}",
+            "{} {how}{command}\n{LAST_LINES}\n{}\nIts log is {}",
             self.title,
             text::tail(&end, 20),
             log.display()

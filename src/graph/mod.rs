@@ -16,4 +16,4 @@ pub use nodes::{Graph, Inputs, Node, NodeId, Role, key_of};
 pub use operation::Operation;
 pub use run::{EmptyLayer, Program, Run, Surroundings};
 pub use schedule::{Executor, Scheduler};
-pub use site::{Pins, Recording, Site};
+pub use site::{FirstRun, Pins, Recording, Site};

@@ -1,5 +1,6 @@
 //! What a node has beside its operation. None of it is in the operation's key, so a change here reruns nothing.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,10 +37,14 @@ pub struct Site {
 #[derive(Clone, Default)]
 pub struct Pins {
     pub own: Arc<Recording>,
-    /// Those that may stand in for it: by their keys, or for single requests. The earlier one wins.
-    pub others: Arc<[Arc<Recording>]>,
+    /// Other runs of its command. One of them may be proven for its key.
+    pub alike: Vec<Arc<Recording>>,
+    /// Those of other steps, for the requests that its own lack.
+    pub others: Arc<[Response]>,
     /// Whether the step must do with these, even in a build that records others.
     pub is_final: bool,
+    /// In the build that proves them.
+    pub first_run: Option<FirstRun>,
 }
 
 /// One run of a step, as a lock has it.
@@ -48,7 +53,20 @@ pub struct Recording {
     pub responses: Vec<Response>,
     /// Its layer, if a second run gave another.
     pub kept: Option<Layer>,
+    /// In place of that, only the files that differed.
+    pub random: Option<Layer>,
     pub proof: Option<Proof>,
+}
+
+/// What a step gave before its indexes were cut.
+#[derive(Clone, Serialize)]
+pub struct FirstRun {
+    pub key: Digest,
+    pub layer: Option<Layer>,
+    /// Whether its pins answer otherwise than it was answered then.
+    pub is_cut: bool,
+    /// Whether more of the indexes can be kept, should it give other files.
+    pub can_keep_more: bool,
 }
 
 impl Site {
@@ -64,20 +82,29 @@ impl Site {
     }
 }
 
+impl Recording {
+    pub fn of(responses: Vec<Response>) -> Self {
+        Self { responses, ..Self::default() }
+    }
+}
+
 impl Pins {
-    fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Recording>> {
-        [&self.own].into_iter().chain(self.others.iter())
-    }
-
     pub fn proven_for(&self, key: &Digest) -> Option<(&Arc<Recording>, Proof)> {
-        self.all().find_map(|recording| Some((recording, recording.proof.filter(|proof| proof.inputs == *key)?)))
+        [&self.own].into_iter().chain(&self.alike).find_map(|recording| {
+            let proof = recording.proof?;
+            (proof.inputs == Proof::inputs_of(key, &recording.responses).ok()?).then_some((recording, proof))
+        })
     }
 
-    /// One response for each request that any of them has, sorted by request.
+    /// One response for each request that it has, sorted by request.
     pub fn responses(&self) -> Vec<Response> {
-        let last_to_first = self.all().rev().flat_map(|recording| &recording.responses);
-        let by_request: std::collections::BTreeMap<_, _> =
-            last_to_first.map(|response| (&response.request, response)).collect();
+        self.responses_beside(&self.own.responses)
+    }
+
+    /// The same, with these as its own.
+    pub fn responses_beside(&self, own: &[Response]) -> Vec<Response> {
+        let last_to_first = self.others.iter().rev().chain(own);
+        let by_request: BTreeMap<_, _> = last_to_first.map(|response| (&response.request, response)).collect();
         by_request.into_values().cloned().collect()
     }
 }

@@ -177,6 +177,15 @@ pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> S
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
+/// A package's name as it is compared, whatever its case and its separators.
+pub fn plain_name(name: &str) -> String {
+    name.to_lowercase().replace(['_', '.'], "-")
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// The first `most` items, and a count of the others.
 pub fn some_of(items: &[impl Display], most: usize) -> String {
     let shown = join(items.iter().take(most), ", ");

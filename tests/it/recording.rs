@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::need;
 use crate::support::images::DEBIAN;
 use crate::support::servers::{Registry, Response, Server, web};
-use crate::support::wheels::{Wheel, noise};
-use crate::support::{Project, debs, git, sha256};
+use crate::support::{Project, sha256};
 
 fn recorded(project: &Project, run: &str, rest: &str) {
     let step = format!("[[step]]\nname = 'get'\nnetwork = 'record'\nshell = ['sh', '-ec']\nrun = '''{run}'''\n{rest}");
@@ -136,51 +135,4 @@ fn a_recorded_get_also_answers_a_head() {
         .write("other.lock", project.read("app.lock").replace("='GET'", "='HEAD'").replace("app.toml", "absent.toml"));
     assert!(project.read("other.lock").contains("='HEAD'"));
     assert_eq!(project.mlimg("run other.lock -- cat /length").ok(), "1");
-}
-
-/// Each asks for an HTTPS address, which the mirrors lead to a loopback server.
-#[test]
-fn real_clients_record_and_replay_to_the_same_bytes() {
-    need!("git", "dpkg-scanpackages", "micromamba");
-    let mut project = Project::new();
-    project.manifest(&DEBIAN.folder, "[apt]\npackages = ['curl', 'wget', 'git', 'npm', 'python3-venv']");
-    project.mlimg("build app.toml -o oci:base").ok();
-    git::commit(&project, "tool", "echo one >version");
-    ["a", "b"].iter().for_each(|name| Wheel::new(name, "1").save_in(&project, "web/wheels"));
-    project.write("web/large", noise(1, 3 << 20));
-    project.share_uv("web");
-    debs::deb(&project, "small", "1", "", "echo deb >deb", "");
-    debs::publish(&project);
-    project.write("c/info/index.json", r#"{"name": "c", "version": "1", "build": "0", "build_number": 0}"#);
-    project.write("c/info/files", "share/c");
-    project.write("c/share/c", "conda");
-    let channel = r#"mkdir -p web/noarch; tar -cjf web/noarch/c-1-0.tar.bz2 -C c info share
-        echo "{\"packages\": {\"c-1-0.tar.bz2\": $(cat c/info/index.json)}}" >web/noarch/repodata.json"#;
-    project.shell(channel).ok();
-    project.write("package/package.json", r#"{"name": "n", "version": "1.0.0"}"#);
-    project.shell(r#"tar -czf web/n.tgz package; cp "$(command -v micromamba)" web"#).ok();
-    let servers = [
-        ("web", Server::folder(project.path("web"))),
-        ("git", git::serve(&project, None)),
-        ("apt", Server::folder(project.path("repo"))),
-    ];
-    let mirrors = servers.iter().map(|(name, server)| format!("'https://{name}.test' = '{}'\n", server.url));
-    project.write("settings.toml", format!("[mirrors]\n{}", mirrors.collect::<String>()));
-    let dockerfile = r#"FROM oci:base
-WORKDIR /w
-RUN curl -fsSO https://web.test/large && curl -fsSr 1-4 https://web.test/large >part && wget -q https://web.test/uv https://web.test/micromamba
-RUN git clone https://git.test/tool
-RUN echo 'deb [trusted=yes] https://apt.test ./' >/etc/apt/sources.list; apt-get update && apt-get install -y small
-RUN python3 -m venv env && env/bin/pip install --no-index -f https://web.test/wheels/ a && env/bin/python -c 'import a, json.tool'
-RUN chmod +x uv micromamba && ./uv pip install -p env --no-index -f https://web.test/wheels/ b
-RUN ./micromamba create -yp /w/conda --override-channels -c https://web.test c
-RUN npm install https://web.test/n.tgz"#;
-    project.write("Dockerfile", dockerfile);
-    let built = project.mlimg("build Dockerfile").exits(0);
-    assert!(!built.stderr.contains("differ"), "{}", built.stderr);
-    let look = "env/bin/python -c 'import a, b'; git -C tool status -s; cat tool/version /deb conda/share/c; ls node_modules; wc -c <part";
-    assert_eq!(project.inside(look), "one\ndeb\ncondan\n4");
-    project.mlimg("bundle Dockerfile -o app.bundle").ok();
-    project.empty_the_store();
-    assert_eq!(project.mlimg("build --bundle app.bundle").ok(), built.stdout);
 }

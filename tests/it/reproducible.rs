@@ -57,8 +57,8 @@ fn the_committed_lock_matches_its_manifest_and_names_no_host() {
 #[test]
 fn an_old_lock_keeps_its_format_until_it_changes() {
     let project = Project::new();
-    ["a", "b"].iter().for_each(|name| Wheel::new(name, "1").file("setup.py", name).save(&project));
-    project.pip(&DEBIAN.folder, "packages = ['a']");
+    Wheel::new("a", "1").save(&project);
+    project.pip(&DEBIAN.folder, "[[copy]]\nfrom = 'wheels'\nto = '/wheels'");
     let (newest, format) =
         (project.mlimg("build app.toml --verify").ok(), || project.inside("grep ^format /usr/share/mlimg/lock.toml"));
     assert_eq!(format(), "format = 3");
@@ -69,6 +69,6 @@ fn an_old_lock_keeps_its_format_until_it_changes() {
     assert_eq!(project.mlimg("build app.lock").ok(), newest);
 
     project.downgrade_to_version_1();
-    project.pip(&DEBIAN.folder, "packages = ['a', 'b']");
+    project.pip(&DEBIAN.folder, "packages = ['a']");
     project.mlimg("lock app.toml").exits(0).says(&["~ format number 1 -> 3"]);
 }

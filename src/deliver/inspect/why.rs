@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Result, bail};
 
 use crate::documents::installed::Contents;
+use crate::inputs::cut::Package;
 use crate::packages::python::PackageName;
 use crate::report::Problem;
 use crate::text;
@@ -38,6 +39,23 @@ pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
         name,
         "[conda]",
     ));
+    for step in lock.iter().flat_map(|lock| &lock.steps) {
+        let packages = step.responses.iter().filter_map(|response| Package::at(&response.request.url));
+        let fetched = packages.filter(|package| text::plain_name(&package.name) == text::plain_name(name));
+        // It may have been only a tool for a build.
+        let is_there = |package: &Package| {
+            contents.debs.contains_key(&package.name)
+                || contents
+                    .python
+                    .keys()
+                    .any(|(other, version)| other.as_ref() == python && *version == package.version)
+                || contents.conda.keys().any(|[other, ..]| *other == package.name)
+                || contents.other_packages.iter().any(|other| other.name == package.name)
+        };
+        let chain =
+            |package: Package| vec![format!("the step {}", step.name), format!("{} {}", package.name, package.version)];
+        found.extend(fetched.filter(is_there).map(chain));
+    }
     let outside = if lock.is_some() { "the base, a copy or a step" } else { "an image with no lock" };
     if found.is_empty() {
         let versions = contents.python.keys().filter(|(other, _)| other.as_ref() == python);
@@ -52,7 +70,8 @@ pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
         let debs = plan.iter().flat_map(|plan| &plan.packages);
         chains(&debs.map(|deb| (deb.name.as_str(), (deb.version.clone(), &*deb.required_by))).collect(), name, root)
     });
-    let installed = || Some(vec![vec![outside.into(), format!("{name} {}", contents.debs.get(name)?.version)]]);
+    let unexplained = contents.debs.get(name).filter(|_| found.is_empty());
+    let installed = || Some(vec![vec![outside.into(), format!("{name} {}", unexplained?.version)]]);
     found.extend(planned.find(|chains| !chains.is_empty()).or_else(installed).unwrap_or_default());
     if found.is_empty() {
         let known =

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use url::{Position, Url};
 
 use super::Lock;
-use super::dockerfile::Pins;
+use super::pins::Pins;
 use crate::inputs::record::Response;
 use crate::packages::source;
 use crate::platform::WebUrl;
@@ -14,6 +14,8 @@ use crate::platform::store::Digest;
 
 /// A shorter value, such as a version, is left in a URL.
 const SHORTEST: usize = 12;
+
+const MASK_START: &str = "mlimg-argument-";
 
 /// Each value that is long enough, with the text that takes its place in a URL. The longest comes first.
 pub struct Masks(Vec<(String, String)>);
@@ -40,7 +42,7 @@ impl Masks {
                 let hash = salt.map(|salt| format!("-{}", Digest::of(format!("{salt} {text}")).short()));
                 // A URL that ends in a host's name would gain a slash.
                 let path = if text.contains('/') { "/-" } else { "" };
-                let mask = format!("mlimg-argument-{name}{}{path}", hash.unwrap_or_default());
+                let mask = format!("{MASK_START}{name}{}{path}", hash.unwrap_or_default());
                 masks.push((text, mask));
             }
         }
@@ -68,13 +70,29 @@ impl Masks {
     }
 
     pub fn reveal(&self, pins: Pins) -> Result<Pins> {
-        edit_pins(pins, &|url| self.revealed(url))
+        let mut pins = edit_pins(pins, &|url| self.revealed(url))?;
+        for step in &mut pins.steps {
+            // An index must not list a mask.
+            let is_masked = |texts: [&String; 4]| texts.iter().any(|text| text.contains(MASK_START));
+            step.recorded.packages.retain(|it| !is_masked([&it.name, &it.version, &it.url, &it.entry]));
+            step.recorded.put_in_order();
+        }
+        Ok(pins)
     }
 }
 
 fn edit_pins(mut pins: Pins, edit: &dyn Fn(&str) -> String) -> Result<Pins> {
     pins.images.iter_mut().for_each(|image| image.name = edit(&image.name));
-    edit_urls(pins.steps.iter_mut().flat_map(|step| &mut step.responses), pins.sources.iter_mut(), edit)?;
+    for recorded in pins.steps.iter_mut().map(|step| &mut step.recorded) {
+        let of_indexes = recorded.indexes.iter_mut().flat_map(|index| [&mut index.url, &mut index.frame]);
+        let of_packages = recorded.packages.iter_mut().flat_map(|package| {
+            [&mut package.name, &mut package.version, &mut package.url, &mut package.entry]
+                .into_iter()
+                .chain(&mut package.index)
+        });
+        of_indexes.chain(of_packages).for_each(|text| *text = edit(text));
+    }
+    edit_urls(pins.steps.iter_mut().flat_map(|step| &mut step.recorded.responses), pins.sources.iter_mut(), edit)?;
     Ok(pins)
 }
 

@@ -6,15 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::documents::manifest::Proof;
+use super::beside::{Beside, Proven};
+use super::pins::{ImagePin, Pins, StepPin};
+use super::step_entry::StepEntry;
 use crate::format::Format;
 use crate::inputs::record::Response;
 use crate::oci::image::Platform;
-use crate::oci::layer::Layer;
 use crate::packages::source;
-use crate::platform::store::{Blob, Digest};
-use crate::report::Change;
-use crate::text;
+use crate::platform::store::Digest;
 use crate::text::is_default;
 
 /// The IDs of the builds that a pin is for.
@@ -37,8 +36,11 @@ pub struct DockerfileLock {
     images: Vec<ImagePin>,
     #[serde(default, rename = "source", skip_serializing_if = "is_default")]
     sources: Vec<SourceEntry>,
-    #[serde(default, rename = "step", skip_serializing_if = "is_default")]
+    /// They write themselves.
+    #[serde(default, rename = "step", skip_serializing)]
     steps: Vec<StepEntry>,
+    #[serde(skip)]
+    pub beside: Beside,
 }
 
 /// One command line. Its folders are relative to the lock.
@@ -62,85 +64,12 @@ pub struct Build {
     pub folders: BTreeMap<String, PathBuf>,
 }
 
-/// What a lock has for some builds. Of two pins for one thing, the earlier counts.
-#[derive(Clone, Default, Serialize)]
-pub struct Pins {
-    pub images: Vec<ImagePin>,
-    pub sources: Vec<source::Pin>,
-    pub steps: Vec<StepPin>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ImagePin {
-    /// As the Dockerfile has it.
-    pub name: String,
-    pub platform: Platform,
-    pub digest: Digest,
-    /// Whether that is the name of an image that was built on the machine, and of none in a registry.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub built: bool,
-    /// Empty in [`Pins`].
-    #[serde(rename = "for")]
-    builds: Builds,
-}
-
-/// One run of a `RUN`.
-#[derive(Clone, Serialize)]
-pub struct StepPin {
-    pub stage: String,
-    pub name: String,
-    /// As it is written, so with no argument's value.
-    pub run: String,
-    pub responses: Vec<Response>,
-    pub kept: Option<Layer>,
-    pub proof: Option<Proof>,
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SourceEntry {
     #[serde(rename = "for")]
     builds: Builds,
     pin: source::Pin,
-}
-
-/// All the runs of a command that got the same responses.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct StepEntry {
-    stage: String,
-    name: String,
-    run: String,
-    #[serde(rename = "result")]
-    results: Vec<StepResult>,
-    #[serde(default, rename = "response", skip_serializing_if = "is_default")]
-    responses: Vec<Response>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct StepResult {
-    #[serde(rename = "for")]
-    builds: Builds,
-    inputs: Digest,
-    files: Digest,
-    #[serde(default, skip_serializing_if = "is_default")]
-    needs_secrets: bool,
-    kept: Option<Layer>,
-}
-
-impl ImagePin {
-    pub fn new(name: String, platform: Platform, digest: Digest, built: bool) -> Self {
-        Self { name, platform, digest, built, builds: Builds::new() }
-    }
-}
-
-impl StepPin {
-    pub fn blank(stage: &str, name: &str, command: &str) -> Self {
-        let run = text::redact(command);
-        Self { stage: stage.to_owned(), name: name.to_owned(), run, responses: Vec::new(), kept: None, proof: None }
-    }
 }
 
 impl Build {
@@ -157,43 +86,6 @@ impl Build {
     }
 }
 
-impl Pins {
-    pub fn image(&self, name: &str, platform: Platform) -> Option<&ImagePin> {
-        self.images.iter().find(|pin| pin.name == name && pin.platform == platform)
-    }
-
-    /// The bodies and layers that recording has pinned. They may be had nowhere else.
-    pub fn recorded_blobs(&self) -> Vec<Blob> {
-        let bodies = self.steps.iter().flat_map(|step| &step.responses).filter_map(Response::blob);
-        bodies.chain(self.steps.iter().filter_map(|step| Some(step.kept?.blob))).collect()
-    }
-
-    pub fn changes_since(&self, old: &Self) -> Vec<Change> {
-        Change::between(&old.facts(), &self.facts(), |(_, kind, name)| (kind, name.clone()))
-    }
-
-    /// Keyed by the order in which they are listed, the kind and the name.
-    fn facts(&self) -> BTreeMap<(u8, &'static str, String), String> {
-        let mut facts = BTreeMap::new();
-        for pin in self.images.iter().rev() {
-            facts.insert((0, "base", pin.name.clone()), pin.digest.to_string());
-        }
-        for pin in self.sources.iter().rev() {
-            facts.insert((1, "source", pin.address()), pin.version());
-        }
-        let has_stages = self.steps.iter().any(|pin| pin.stage != self.steps[0].stage);
-        for pin in self.steps.iter().rev() {
-            let hash =
-                Digest::of_value(&(&pin.run, &pin.responses, pin.kept)).map(|hash| hash.short()).unwrap_or_default();
-            let count = pin.responses.len();
-            let fact = if count == 0 { hash } else { format!("{hash} ({count} responses)") };
-            let name = if has_stages { format!("{}/{}", pin.stage, pin.name) } else { pin.name.clone() };
-            facts.insert((2, "step", name), fact);
-        }
-        facts
-    }
-}
-
 impl DockerfileLock {
     /// One with no pins.
     pub fn new(dockerfile: PathBuf) -> Result<Self> {
@@ -206,15 +98,25 @@ impl DockerfileLock {
             images: Vec::new(),
             sources: Vec::new(),
             steps: Vec::new(),
+            beside: Beside::default(),
         })
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        Ok(toml::to_string_pretty(self)?)
+        let steps: String = self.steps.iter().map(StepEntry::to_toml).collect::<Result<_>>()?;
+        Ok(toml::to_string_pretty(self)? + &steps)
     }
 
+    /// Whenever this is stopped, the lock on the disk has all of its files beside it.
     pub fn write(&self, path: &Path) -> Result<()> {
-        super::file::write(path, "Dockerfile", &self.to_toml()?)
+        self.beside.add_files(path)?;
+        super::file::write(path, "Dockerfile", &self.to_toml()?)?;
+        self.beside.remove_other_files(path)
+    }
+
+    /// Whether it has steps and none of their proofs, as when only the lock itself was committed.
+    pub fn lacks_its_folder(&self) -> bool {
+        !self.steps.is_empty() && self.beside.proofs.is_empty()
     }
 
     /// The one whose pins are the likeliest to fit. Among equals, the latest.
@@ -243,13 +145,42 @@ impl DockerfileLock {
         }
         let images = self.images.iter().map(|pin| (&pin.builds, ImagePin { builds: Builds::new(), ..pin.clone() }));
         let sources = self.sources.iter().map(|entry| (&entry.builds, entry.pin.clone()));
-        let results = self.steps.iter().flat_map(|entry| entry.results.iter().map(move |result| (entry, result)));
-        let steps = results.map(|(entry, result)| (&result.builds, entry.pin_for(result)));
-        Pins { images: in_order(builds, images), sources: in_order(builds, sources), steps: in_order(builds, steps) }
+        let steps = builds.iter().flat_map(|build| self.steps_of(&build.id));
+        let mut seen = BTreeSet::new();
+        let steps = steps.filter(|(entry, pin)| seen.insert((entry.clone(), pin.proof.map(|proof| proof.inputs))));
+        Pins {
+            images: in_order(builds, images),
+            sources: in_order(builds, sources),
+            steps: steps.map(|(_, pin)| pin).collect(),
+        }
+    }
+
+    /// Each with the ID of its entry.
+    fn steps_of(&self, build: &str) -> Vec<(String, StepPin)> {
+        let mut all = Vec::new();
+        for entry in self.steps.iter().filter(|entry| entry.builds.contains(build)) {
+            let StepEntry { stage, name, run, recorded, .. } = entry.clone();
+            let unproven = StepPin { stage, name, run, recorded, kept: None, random: None, proof: None };
+            let id = entry.id();
+            let start = format!("{build}-{id}-");
+            let proofs = self.beside.proofs.range(start.clone()..).take_while(|(name, _)| name.starts_with(&start));
+            let with = |proven: &Proven| StepPin {
+                kept: proven.kept,
+                random: proven.random,
+                proof: Some(proven.proof()),
+                ..unproven.clone()
+            };
+            let mut pins: Vec<_> = proofs.map(|(_, proven)| with(proven)).collect();
+            if pins.is_empty() {
+                pins.push(unproven);
+            }
+            all.extend(pins.into_iter().map(|pin| (id.clone(), pin)));
+        }
+        all
     }
 
     /// Gives `build` these pins in the place of its earlier ones. The other builds keep theirs.
-    pub fn set(&mut self, build: Build, pins: Pins) {
+    pub fn set(&mut self, build: Build, pins: Pins, carried: BTreeMap<Digest, Vec<u8>>) {
         let before = self.clone();
         self.builds.retain(|other| other.id != build.id);
         self.keep_only_listed_builds();
@@ -264,6 +195,8 @@ impl DockerfileLock {
         }
         pins.steps.into_iter().for_each(|pin| self.add_step(pin, id));
         self.builds.push(build);
+        self.beside.carried.extend(carried);
+        self.keep_only_named_files();
         self.sort();
         let reordered = Self { builds: before.builds.clone(), ..self.clone() };
         if reordered == before && self.builds.iter().all(|build| before.builds.contains(build)) {
@@ -271,59 +204,79 @@ impl DockerfileLock {
         }
     }
 
-    fn add_step(&mut self, pin: StepPin, id: &str) {
-        let Some(Proof { inputs, files, needs_secrets }) = pin.proof else { return };
-        let StepPin { stage, name, run, responses, kept, .. } = pin;
+    fn add_step(&mut self, pin: StepPin, build: &str) {
+        let StepPin { stage, name, run, mut recorded, kept, random, proof } = pin;
+        // A mask may have changed the order.
+        recorded.put_in_order();
+        let new = StepEntry { builds: Builds::new(), stage, name, run, recorded };
         // Two commands that are the same and got the same are one entry, wherever they are.
-        let is_same = |other: &StepEntry| other.run == run && other.responses == responses;
-        let new = || StepEntry {
-            stage: stage.clone(),
-            name: name.clone(),
-            run: run.clone(),
-            results: Vec::new(),
-            responses: responses.clone(),
-        };
-        let results = &mut entry(&mut self.steps, is_same, new).results;
-        let result = StepResult { builds: Builds::new(), inputs, files, needs_secrets, kept };
-        let is_same = |other: &StepResult| result == StepResult { builds: Builds::new(), ..other.clone() };
-        entry(results, is_same, || result.clone()).builds.insert(id.to_owned());
+        let is_same = |other: &StepEntry| other.run == new.run && other.recorded == new.recorded;
+        entry(&mut self.steps, is_same, || new.clone()).builds.insert(build.to_owned());
+        if let Some(proof) = proof {
+            let name = format!("{build}-{}-{}", new.id(), &proof.inputs.hex()[..8]);
+            self.beside.proofs.insert(name, Proven::new(proof, kept, random));
+        }
+    }
+
+    /// Adds what the other side of a merge has. Of two versions of a package, a step's client then picks one.
+    pub(super) fn join(&mut self, theirs: Self) {
+        // With two salts, the same build has two IDs.
+        let is_same_lock = self.salt == theirs.salt;
+        let our_builds: Builds = self.builds.iter().map(|build| build.id.clone()).collect();
+        for mut step in theirs.steps {
+            if !is_same_lock {
+                step.builds.clone_from(&our_builds);
+            }
+            let is_same = |own: &&mut StepEntry| {
+                own.run == step.run && own.stage == step.stage && !own.builds.is_disjoint(&step.builds)
+            };
+            match self.steps.iter_mut().filter(is_same).min_by_key(|own| own.name != step.name) {
+                Some(own) => own.recorded.join(&step.recorded),
+                None => self.steps.push(step),
+            }
+        }
+        for mut image in theirs.images {
+            image.builds.extend(our_builds.iter().filter(|_| !is_same_lock).cloned());
+            self.images.push(image);
+        }
+        for mut source in theirs.sources {
+            source.builds.extend(our_builds.iter().filter(|_| !is_same_lock).cloned());
+            self.sources.push(source);
+        }
+        self.builds.extend(theirs.builds.into_iter().filter(|build| is_same_lock && !our_builds.contains(&build.id)));
+        // Ours come first, and so count where both have a pin.
+        let mut seen = BTreeSet::new();
+        self.images.retain(|pin| seen.insert((pin.name.clone(), pin.platform.to_string(), pin.builds.clone())));
+        self.sources.retain(|entry| seen.insert((entry.pin.address(), entry.pin.version(), entry.builds.clone())));
     }
 
     fn keep_only_listed_builds(&mut self) {
+        let is_listed = |id: &str| self.builds.iter().any(|build| build.id == id);
         let is_still_used = |ids: &mut Builds| {
-            ids.retain(|id| self.builds.iter().any(|build| build.id == *id));
+            ids.retain(|id| is_listed(id));
             !ids.is_empty()
         };
         self.images.retain_mut(|pin| is_still_used(&mut pin.builds));
         self.sources.retain_mut(|entry| is_still_used(&mut entry.builds));
-        for entry in &mut self.steps {
-            entry.results.retain_mut(|result| is_still_used(&mut result.builds));
-        }
-        self.steps.retain(|entry| !entry.results.is_empty());
+        self.steps.retain_mut(|entry| is_still_used(&mut entry.builds));
+        self.beside.proofs.retain(|name, _| name.split('-').next().is_some_and(is_listed));
+    }
+
+    fn keep_only_named_files(&mut self) {
+        let responses = self.steps.iter().flat_map(|entry| &entry.recorded.responses);
+        let bodies = responses.flat_map(|Response { sha256, request, .. }| [*sha256, request.body]).flatten();
+        let random = self.beside.proofs.values().filter_map(|proven| Some(proven.random?.blob.digest));
+        let named: BTreeSet<_> = bodies.chain(random).collect();
+        self.beside.carried.retain(|digest, _| named.contains(digest));
     }
 
     fn sort(&mut self) {
         self.images.sort_by_cached_key(|pin| (pin.name.clone(), pin.platform.to_string(), pin.digest));
         self.sources.sort_by_cached_key(|entry| (entry.pin.address(), entry.pin.tree));
-        self.steps.iter_mut().for_each(|entry| entry.results.sort_by_key(|result| (result.inputs, result.files)));
         self.steps.sort_by_cached_key(|entry| {
             let number = entry.name.split('-').next().and_then(|number| number.parse::<usize>().ok());
-            (entry.stage.clone(), number, entry.results[0].inputs)
+            (entry.stage.clone(), number, entry.builds.clone(), entry.id())
         });
-    }
-}
-
-impl StepEntry {
-    fn pin_for(&self, result: &StepResult) -> StepPin {
-        let StepResult { inputs, files, needs_secrets, kept, .. } = *result;
-        StepPin {
-            stage: self.stage.clone(),
-            name: self.name.clone(),
-            run: self.run.clone(),
-            responses: self.responses.clone(),
-            kept,
-            proof: Some(Proof { inputs, files, needs_secrets }),
-        }
     }
 }
 

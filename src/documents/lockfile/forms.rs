@@ -23,6 +23,7 @@ impl Lock {
         }
         for pin in pins.into_iter().chain(lock.pip.as_mut().map(|plan| &mut plan.packages)).flatten() {
             pin.path = None;
+            pin.allowed = None;
         }
         lock.sources.values_mut().for_each(source::Pin::forget_local_paths);
         for copy in &mut lock.copies {

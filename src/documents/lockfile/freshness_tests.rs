@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{Lock, ManifestStamp};
+use super::Lock;
 use crate::documents::manifest::{Manifest, SCHEMA};
 use crate::format::Format;
 
@@ -74,18 +74,14 @@ const TRANSFERS: &[(&str, &str)] = &[
 ];
 
 fn lock_of(manifest: &Manifest) -> Lock {
-    Lock {
-        manifest: Some(ManifestStamp {
-            path: "a.toml".into(),
-            fingerprint: manifest.fingerprint,
-            flags: None,
-            parts: manifest.parts.0.clone(),
-        }),
+    let mut lock = Lock {
         sources: manifest.sources.clone(),
         stages: manifest.stages.iter().map(|(name, stage)| (name.clone(), lock_of(stage))).collect(),
         verify: manifest.sections.verify.clone(),
         ..Lock::default()
-    }
+    };
+    lock.stamp(manifest, "a.toml".into());
+    lock
 }
 
 fn key_of(line: &str) -> &str {

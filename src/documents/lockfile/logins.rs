@@ -7,7 +7,8 @@ use crate::report::Problem;
 use crate::text;
 
 /// The user's own text, which mlimg never fetches.
-const FREE_TEXT: [&str; 9] = ["env", "labels", "run", "command", "text", "cmd", "entrypoint", "commands", "arguments"];
+const FREE_TEXT: [&str; 10] =
+    ["entry", "env", "labels", "run", "command", "text", "cmd", "entrypoint", "commands", "arguments"];
 
 pub fn refuse(origin: &str, lock: &Table) -> Result<(), Problem> {
     match find(lock, has_login) {

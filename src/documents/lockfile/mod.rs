@@ -1,7 +1,9 @@
 //! Lockfiles. A manifest's has every choice, and all that a build needs. A Dockerfile's is in `dockerfile.rs`.
 
 mod arguments;
+mod beside;
 mod changes;
+mod conflict;
 pub mod dockerfile;
 #[cfg(test)]
 mod dockerfile_tests;
@@ -14,7 +16,10 @@ mod frozen;
 mod known_wrong;
 mod logins;
 mod own_code;
+pub mod pins;
 pub mod place;
+mod stamp;
+mod step_entry;
 #[cfg(test)]
 mod tests;
 mod v1;
@@ -22,7 +27,7 @@ mod v2;
 
 use std::collections::BTreeMap;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
@@ -38,12 +43,14 @@ use crate::report::Problem;
 use crate::text;
 use crate::text::is_default;
 pub use arguments::Masks;
+pub use beside::{Proven, folder_of as folder_beside};
 pub use changes::changes;
 use dockerfile::DockerfileLock;
 pub use embedded::{EMBEDDED, Embedded};
 use file::damaged;
 use frozen::Released;
 pub use own_code::OwnCode;
+use stamp::ManifestStamp;
 pub use v2::DockerFlags;
 
 /// Docker stops near 125 layers.
@@ -56,9 +63,52 @@ pub enum AnyLock {
     Pins(Box<DockerfileLock>),
 }
 
+/// A lock as its file has it.
+pub struct Stored {
+    pub lock: AnyLock,
+    /// Whether git has left the markers of a conflict in it. `lock` then has the pins of both sides.
+    pub has_conflict: bool,
+}
+
+impl Stored {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (origin, content) = (path.to_string_lossy(), text::read(path)?);
+        let parsed = AnyLock::parse(&origin, &content);
+        let sides = conflict::sides(&content).filter(|_| parsed.is_err());
+        let mut lock = match &sides {
+            Some([ours, theirs]) => AnyLock::parse(&origin, ours)?.joined(AnyLock::parse(&origin, theirs)?),
+            None => parsed?,
+        };
+        if let AnyLock::Pins(lock) = &mut lock {
+            lock.beside = beside::Beside::read(path)?;
+        }
+        Ok(Self { lock, has_conflict: sides.is_some() })
+    }
+}
+
+/// For a command that needs the lock at `path` as it is.
+pub fn unmended_conflict(path: &Path) -> Problem {
+    Problem::stale(format!("{} has the markers of a merge conflict", path.display()))
+        .hint("run `mlimg lock` on its manifest or Dockerfile, which keeps the pins of both sides")
+}
+
 impl AnyLock {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&path.to_string_lossy(), &text::read(path)?)
+        match Stored::read(path)? {
+            Stored { lock, has_conflict: false } => Ok(lock),
+            Stored { has_conflict: true, .. } => bail!(unmended_conflict(path)),
+        }
+    }
+
+    fn joined(mut self, theirs: Self) -> Self {
+        match (&mut self, theirs) {
+            (Self::Whole(ours), Self::Whole(theirs)) => ours.join(*theirs),
+            (Self::Pins(ours), Self::Pins(theirs)) => ours.join(*theirs),
+            // One side has moved on from version 2.
+            (Self::Whole(_), newer @ Self::Pins(_)) => return newer,
+            (Self::Pins(_), Self::Whole(_)) => {}
+        }
+        self
     }
 
     pub fn parse(origin: &str, content: &str) -> Result<Self> {
@@ -109,19 +159,6 @@ pub struct Lock {
     pub run: Run,
     #[serde(default, skip_serializing_if = "is_default")]
     pub verify: Verify,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ManifestStamp {
-    /// Relative to the lock.
-    pub path: PathBuf,
-    pub fingerprint: Digest,
-    /// If that is a Dockerfile, in version 2.
-    pub flags: Option<DockerFlags>,
-    /// A hash of each of its keys and files. They only say what has changed.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub parts: BTreeMap<String, String>,
 }
 
 /// One of `image` with `digest`, `suite` with `bootstrap`, `stage` and `scratch`.
@@ -196,6 +233,7 @@ impl Lock {
         let has_same_lfs =
             |(name, wish): (_, &source::Pin)| self.sources.get(name).is_some_and(|pin| pin.lfs == wish.lfs);
         self.manifest.as_ref().is_some_and(|stamp| stamp.fingerprint == manifest.fingerprint)
+            && self.changed_requirements(manifest).is_empty()
             && self.verify.gpu.is_some() == manifest.sections.verify.gpu.is_some()
             && manifest.sources.iter().all(has_same_lfs)
             && manifest
@@ -209,6 +247,7 @@ impl Lock {
     pub fn what_changed(&self, manifest: &manifest::Manifest) -> Vec<String> {
         let earlier = self.manifest.as_ref().map(|stamp| &stamp.parts).filter(|parts| !parts.is_empty());
         let mut changed = earlier.map(|parts| manifest.parts.changed_since(parts)).unwrap_or_default();
+        changed.extend(self.changed_requirements(manifest));
         let stages = manifest.stages.iter().filter_map(|(name, stage)| Some((self.stages.get(name)?, stage)));
         for (lock, stage) in stages.chain(self.base.stage.as_deref().zip(manifest.base.as_deref())) {
             let inner = lock.what_changed(stage);

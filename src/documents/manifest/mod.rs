@@ -36,6 +36,7 @@ use crate::text;
 pub use copy::Copy;
 pub use image::{Codec, Healthcheck, ImageSettings, Probe, Rules};
 use parts::Parts;
+pub use parts::RequirementPart;
 pub use pip::{BuildSettings, ExtraIndex, Pip, PipInputs};
 pub use sections::{Apt, Base, GpuChecks, Repository, Run, Verify};
 use stages::Reader;
@@ -219,7 +220,8 @@ impl Manifest {
         meaning["stated"] = sections.image.stated().into();
         let of_stages =
             stages.iter().map(|(name, stage)| (name.as_str(), stage)).chain(base.as_deref().map(|base| ("", base)));
-        meaning["stages"] = of_stages.map(|(name, stage)| (name, stage.fingerprint.to_string())).collect();
+        meaning["stages"] =
+            of_stages.map(|(name, stage)| Ok((name, stage.whole_fingerprint()?.to_string()))).collect::<Result<_>>()?;
         drop_unset(&mut meaning);
         meaning.sort_all_objects();
         // An empty list clears these two, which is not the same as leaving them out.
@@ -228,8 +230,16 @@ impl Manifest {
         if !keys.is_empty() {
             parts.add("the files of apt's keys".into(), &keys)?;
         }
-        let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder, &mut parts)?))?;
+        let fingerprint = Digest::of_value(&(meaning, commands, keys, pip.key(&folder, format, &mut parts)?))?;
         Ok(Self { path: path.to_owned(), sections, sources, fingerprint, format, stages, base, parts })
+    }
+
+    /// With its requirements, where those are apart.
+    fn whole_fingerprint(&self) -> Result<Digest> {
+        if self.parts.requirements.is_empty() {
+            return Ok(self.fingerprint);
+        }
+        Digest::of_value(&(self.fingerprint, &self.parts.requirements))
     }
 
     pub fn folder(&self) -> PathBuf {

@@ -6,11 +6,25 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::packages::python::PackageName;
 use crate::platform::store::Digest;
 
-/// By what a message calls each.
 #[derive(Default)]
-pub struct Parts(pub BTreeMap<String, String>);
+pub struct Parts {
+    /// By what a message calls each.
+    pub hashes: BTreeMap<String, String>,
+    /// Those that are kept out of the fingerprint.
+    pub requirements: BTreeMap<PackageName, RequirementPart>,
+}
+
+#[derive(Serialize)]
+pub struct RequirementPart {
+    /// Of all the lines that ask for the package.
+    pub lines: Digest,
+    /// Where one of them is.
+    #[serde(skip)]
+    pub origin: String,
+}
 
 impl Parts {
     /// `meaning` is the manifest's keys, with the hashes of the local files that they name.
@@ -51,7 +65,7 @@ impl Parts {
 
     /// What is added under a name that is there counts together with that.
     pub fn add(&mut self, name: String, value: &impl Serialize) -> Result<()> {
-        let hash = self.0.entry(name).or_default();
+        let hash = self.hashes.entry(name).or_default();
         *hash = Digest::of_value(&(&hash, value))?.hex()[..8].to_owned();
         Ok(())
     }
@@ -80,7 +94,7 @@ impl Parts {
 
     /// The names of those that are not as in `earlier`.
     pub fn changed_since(&self, earlier: &BTreeMap<String, String>) -> Vec<String> {
-        let gone = earlier.keys().filter(|name| !self.0.contains_key(*name));
-        self.0.keys().filter(|name| self.0.get(*name) != earlier.get(*name)).chain(gone).cloned().collect()
+        let gone = earlier.keys().filter(|name| !self.hashes.contains_key(*name));
+        self.hashes.keys().filter(|name| self.hashes.get(*name) != earlier.get(*name)).chain(gone).cloned().collect()
     }
 }

@@ -8,8 +8,10 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::parts::{Parts, RequirementPart};
 use super::step::Tool;
 use super::values::{PythonGlob, Variable};
+use crate::format::Format;
 use crate::packages::apt::Wanted;
 use crate::packages::conda::Environment;
 use crate::packages::python::project::{Followed, meaning_of_folder};
@@ -247,7 +249,9 @@ impl PipInputs {
     }
 
     /// The same for the same requirements in any order, spelling or folder.
-    pub(super) fn key(&self, folder: &Path, parts: &mut super::parts::Parts) -> Result<impl Serialize + use<>> {
+    pub(super) fn key(&self, folder: &Path, format: Format, parts: &mut Parts) -> Result<impl Serialize + use<>> {
+        const WANTED: usize = 0;
+        const LATE: usize = 2;
         let line = |line: &Line| {
             let content = match (line.requirement.local_path(), &line.requirement.project) {
                 (Some(path), None) => Some(Digest::of_file(path).map_err(|error| Problem::usage(error.to_string()))?),
@@ -259,15 +263,29 @@ impl PipInputs {
             anyhow::Ok((line.requirement.key(), line.hashes.iter().copied().collect::<BTreeSet<_>>(), content))
         };
         let all = &self.requirements;
-        let lines = [&all.wanted, &all.constraints, &self.late, &self.overrides];
+        let mut lines = [&all.wanted, &all.constraints, &self.late, &self.overrides];
+        let origin_of = |line: &Line| if line.origin == Line::MANIFEST { "[pip]".into() } else { line.origin.clone() };
+        let none = Vec::new();
+        if format.stamps_each_requirement {
+            let mut by_name = BTreeMap::<_, (String, BTreeSet<_>)>::new();
+            // A constraint or an override may bear on a package that another branch adds.
+            for kind in [WANTED, LATE] {
+                for one in std::mem::replace(&mut lines[kind], &none) {
+                    let (_, own) = by_name.entry(&one.requirement.name).or_insert((origin_of(one), BTreeSet::new()));
+                    own.insert((kind, line(one)?));
+                }
+            }
+            for (name, (origin, lines)) in by_name {
+                parts.requirements.insert(name.clone(), RequirementPart { lines: Digest::of_value(&lines)?, origin });
+            }
+        }
         let mut by_origin = BTreeMap::<_, BTreeSet<_>>::new();
         for (kind, lines) in lines.iter().enumerate() {
             for one in *lines {
-                by_origin.entry(&one.origin).or_default().insert((kind, line(one)?));
+                by_origin.entry(origin_of(one)).or_default().insert((kind, line(one)?));
             }
         }
         for (origin, lines) in by_origin {
-            let origin = if origin == Line::MANIFEST { "[pip]" } else { origin };
             parts.add(format!("the requirements in {origin}"), &lines)?;
         }
         let lines = lines.iter().map(|lines| lines.iter().map(line).collect::<Result<BTreeSet<_>>>());

@@ -70,13 +70,24 @@ pub struct Step<Apt: Default + PartialEq = BTreeSet<Wanted>, Pip: Default + Part
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Proof {
-    /// Of all that the step read, apart from its responses. With other inputs, neither this nor `kept` counts.
+    /// Of all that the step read, its responses too. With other inputs, neither this nor `kept` counts.
     pub inputs: Digest,
-    /// Of its layer, wheels and outputs.
+    /// Of its layer, wheels and outputs, together with `inputs`. Two proofs then have no line in common, so git does
+    /// not take the file of one for that of the other under a new name.
     pub files: Digest,
     /// Whether stand-ins for its secrets gave other files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs_secrets: bool,
+}
+
+impl Proof {
+    pub fn inputs_of(key: &Digest, responses: &[Response]) -> Result<Digest> {
+        Digest::of_value(&(key, responses))
+    }
+
+    pub fn files_of(inputs: &Digest, result: &Digest) -> Result<Digest> {
+        Digest::of_value(&(inputs, result))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]

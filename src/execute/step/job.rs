@@ -21,6 +21,7 @@ use crate::packages::accounts::Accounts;
 use crate::packages::python::sdist::TOOLS;
 use crate::packages::source::{self, Files};
 use crate::platform::files;
+use crate::platform::store::Digest;
 use crate::report::Problem;
 
 /// Where a step finds the folder that lasts from one build to the next.
@@ -28,7 +29,7 @@ const CACHE: &str = "/dev/.cache";
 /// In the image's surroundings, a step gets only these of a build's fixed variables, and only where it has none of the name.
 const REPEATABLE: [&str; 3] = ["PERL_HASH_SEED", "PYTHONHASHSEED", "SOURCE_DATE_EPOCH"];
 
-impl<'a> Step<'_, 'a> {
+impl Step<'_, '_> {
     fn is_as_in_a_container(&self) -> bool {
         self.run.surroundings == Surroundings::OfImage
     }
@@ -81,30 +82,28 @@ impl<'a> Step<'_, 'a> {
         Ok(job)
     }
 
-    pub fn tape<'t>(&self, mode: Mode, known: &'t [Response], secrets: &Secrets) -> Tape<'t>
-    where
-        'a: 't,
-    {
-        Tape::new(self.assembly.machine, mode, self.assembly.format, known, secrets.clone())
+    pub fn tape<'t>(&'t self, mode: Mode, known: &'t [Response], secrets: &Secrets) -> Tape<'t> {
+        Tape::new(self.fetcher(), mode, self.assembly.format, known, secrets.clone())
     }
 
     /// Runs it with no network, from responses that were recorded for this very step.
     pub fn replay(&self, responses: &[Response], secrets: &Secrets) -> Result<StepResult> {
         self.make_ready()?;
-        record::fetch_ahead(self.assembly.machine, responses).with_context(|| self.title())?;
-        self.run_from(&self.tape(Mode::Replaying, responses, secrets), secrets)
+        self.fetcher().ahead(responses).with_context(|| self.title())?;
+        self.assembly.machine.store.gather(responses.iter().filter_map(Response::blob))?;
+        self.run_from(&self.tape(Mode::Replaying, &self.pins().responses_beside(responses), secrets), secrets)
     }
 
     /// `tape` answers its requests, if it is a recorded step.
     pub fn run_from(&self, tape: &Tape, secrets: &Secrets) -> Result<StepResult> {
         if !self.run.is_recorded() {
-            return self.run_once(tape.mode, secrets, None);
+            return self.run_once(secrets, None);
         }
-        let result = record::serve(tape, |access| self.run_once(tape.mode, secrets, Some(access)));
+        let result = record::serve(tape, |access| self.run_once(secrets, Some(access)));
         tape.verdict(&result).map_or(result, |refusal| Err(refusal.context(format!("{} failed", self.title()))))
     }
 
-    fn run_once(&self, mode: Mode, secrets: &Secrets, access: Option<&Access>) -> Result<StepResult> {
+    fn run_once(&self, secrets: &Secrets, access: Option<&Access>) -> Result<StepResult> {
         let Assembly { machine, format, ref image, ref tree, .. } = *self.assembly;
         let slug = format!("{}-{}", self.site.image.replace('/', "-"), self.site.step);
         let empty_cache = machine.store.temporary_folder()?;
@@ -115,7 +114,7 @@ impl<'a> Step<'_, 'a> {
         }
         let mut capture = self.capture(&job);
         let mut layers = self.given.tools().layers(image);
-        for mount in self.mounts(mode) {
+        for mount in self.mounts(access) {
             // The layer has only the stand-in of a secret, as it is stored and shared.
             layers.push(transfers::mounted(self.assembly, self.given, &mount)?);
             capture.skip.push(tree.resolve(&mount.to)?.into());
@@ -191,6 +190,11 @@ impl<'a> Step<'_, 'a> {
             dates_bytecode: self.is_as_in_a_container() && !asks_for_hashes && !has_own_epoch,
             ..Capture::default()
         };
+        let command = self.run.program.to_string();
+        // A command that speaks of it may have set it on purpose.
+        if format.records_unnoticed && self.is_as_in_a_container() && !command.contains("machine-id") {
+            capture.machine_id = Some(Digest::of(command).hex()[..32].to_owned());
+        }
         if format.knows_caches {
             capture.caches = Caches::of(&job.environment);
         } else if capture.evens_out {
@@ -200,7 +204,7 @@ impl<'a> Step<'_, 'a> {
     }
 
     /// The step's own, and those that a container or the proxy would give it.
-    fn mounts(&self, mode: Mode) -> Vec<Transfer> {
+    fn mounts(&self, access: Option<&Access>) -> Vec<Transfer> {
         let Assembly { format, ref tree, .. } = *self.assembly;
         let file = |to: String, text: String| Transfer { to, text: Some(text), ..Transfer::default() };
         let mut all = Vec::new();
@@ -210,8 +214,8 @@ impl<'a> Step<'_, 'a> {
         if (self.is_as_in_a_container() || self.run.is_recorded()) && tree.find("etc").is_some() {
             all.push(file("/etc/hosts".into(), "127.0.0.1 localhost mlimg\n::1 localhost\n".into()));
         }
-        if self.run.is_recorded() {
-            all.extend(record::settings_files(format, mode, tree).into_iter().map(|(path, text)| file(path, text)));
+        if let Some(access) = access {
+            all.extend(record::settings_files(format, access, tree).into_iter().map(|(path, text)| file(path, text)));
         }
         all.extend(self.run.mounts.iter().cloned());
         all

@@ -2,11 +2,16 @@
 //!
 //! What happens depends on what the lock has for the step's key:
 //! - a proof: the step gives the proven result, or fails (`proven.rs`);
-//! - none: it runs once, from the lock's responses or with a network (`unproven.rs`), and may then be proven (`proof.rs`).
+//! - none: it runs once, from the lock's responses or with a network (`unproven.rs`), and may then be proven, from the
+//!   same responses (`proof.rs`) or from cut ones (`proof_of_cut.rs`).
 
+mod differences;
 mod job;
+mod preflight;
 mod proof;
+mod proof_of_cut;
 mod proven;
+mod random;
 mod released;
 mod setting;
 mod unproven;
@@ -15,20 +20,21 @@ use anyhow::Result;
 
 use super::assembly::{Assembly, StepReport};
 use super::given::Given;
-use super::options::{Network, Proving};
+use super::options::{EarlierResults, Network};
 use crate::graph::Run;
 use crate::inputs::record::{self, Response};
 pub use proven::has_kept;
-pub use setting::Setting;
 use setting::Step;
+pub use setting::{Setback, Setting, Shared};
 
 pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, setting: Setting) -> Result<()> {
     let store = assembly.machine.store;
     let step = Step { assembly, given, run, site: &given.node.site, setting, key: given.key()? };
-    let report = setting.in_flight.alone(step.key, || carry_out(&step))?;
+    let report = setting.shared.in_flight.alone(step.key, || carry_out(&step))?;
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     let responses = &report.recording.responses;
-    if store.shares_results() && responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
+    let is_final = !matches!(setting.options.network, Network::Discovering { .. });
+    if is_final && store.shares_results() && responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
         record::share(store, responses)?;
     }
     if let Some(layer) = report.result.layer {
@@ -39,7 +45,7 @@ pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, se
 }
 
 fn carry_out(step: &Step) -> Result<StepReport> {
-    let pins = step.site.pins.clone().unwrap_or_default();
+    let pins = step.pins();
     if !step.assembly.format.records_unnoticed {
         return Ok(step.report(released::result(step, &pins.own)?, pins.own));
     }
@@ -48,13 +54,23 @@ fn carry_out(step: &Step) -> Result<StepReport> {
     if let Some((recording, proof)) = pins.proven_for(&step.key) {
         let is_lost = || recording.kept.is_some_and(|layer| !has_kept(step.assembly.machine.store, &layer));
         // A lock that is being written anyway can pin another layer in the place of a lost one.
-        if !(matches!(network, Network::Recorded { proving: Proving::AllAfresh, .. }) && is_lost()) {
+        let may_replace = matches!(
+            network,
+            Network::Recorded { .. }
+                | Network::Proving { .. }
+                | Network::Discovering { earlier_results: EarlierResults::Ignored, .. }
+        );
+        if !(may_replace && is_lost()) {
             return Ok(step.report(proven::result(step, recording, proof)?, recording.clone()));
         }
     }
     match network {
         Network::Closed => unproven::replayed(step, &pins),
         Network::Open => unproven::without_lock(step),
-        Network::Recorded { attempt, proving } => unproven::recorded(step, &pins, attempt, proving),
+        Network::Recorded { attempt } => unproven::recorded(step, &pins, attempt),
+        Network::Discovering { attempt, earlier_results } => {
+            unproven::discovered(step, &pins, attempt, earlier_results)
+        }
+        Network::Proving { attempt } => proof_of_cut::prove(step, &pins, attempt),
     }
 }

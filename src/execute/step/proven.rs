@@ -3,21 +3,17 @@
 use anyhow::{Context, Result, bail};
 
 use super::setting::Step;
+use super::{preflight, random};
 use crate::documents::manifest::Proof;
 use crate::execute::assembly::StepResult;
 use crate::graph::Recording;
-use crate::inputs::record::{Response, Secrets};
+use crate::inputs::record::Secrets;
 use crate::oci::layer::Layer;
 use crate::platform::store::{Blob, Digest, Store, key};
 use crate::report::Problem;
 
 key! {
-    pub struct ResultOf<'a>: "step" => StepResult {
-        format: String,
-        step: Digest,
-        responses: &'a [Response],
-        secrets: Digest,
-    }
+    pub struct ResultOf: "step" => StepResult { format: String, inputs: Digest, secrets: Digest }
 }
 key! {
     /// For `run` and `verify`, which take no secrets. It is never shared.
@@ -27,9 +23,9 @@ key! {
     struct KeptLayer: "kept" => Blob { blob: Blob }
 }
 
-impl<'a> ResultOf<'a> {
-    pub fn new(step: &Step, responses: &'a [Response], secrets: &Secrets) -> Result<Self> {
-        Ok(Self { format: step.assembly.format.key(), step: step.key, responses, secrets: secrets.digest()? })
+impl ResultOf {
+    pub fn new(step: &Step, proof: &Proof, secrets: &Secrets) -> Result<Self> {
+        Ok(Self { format: step.assembly.format.key(), inputs: proof.inputs, secrets: secrets.digest()? })
     }
 }
 
@@ -38,7 +34,9 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
     if let Some(result) = kept(step, recording)? {
         return Ok(result);
     }
-    let is_pinned = |result: &StepResult| result.digest().ok() == Some(proof.files);
+    let is_pinned = |result: &StepResult| {
+        result.digest().and_then(|files| Proof::files_of(&proof.inputs, &files)).ok() == Some(proof.files)
+    };
     let is_usable = |result: &StepResult| result.is_usable(machine) && (!is_bound(step) || is_pinned(result));
     let secrets = match proof.needs_secrets.then(|| step.real_secrets()) {
         None => step.stand_ins(),
@@ -47,12 +45,18 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
             return machine.store.recall(&ResultWithFiles { files: proof.files }).filter(is_usable).ok_or(missing);
         }
     };
-    let key = ResultOf::new(step, &recording.responses, &secrets)?;
+    let key = ResultOf::new(step, &proof, &secrets)?;
     let result = match machine.store.look_up(&key, is_usable)? {
         Some(result) => result,
         None => {
-            let result = step.replay(&recording.responses, &secrets)?;
-            step.tell_of_replay(recording.responses.len());
+            preflight::check(step)?;
+            let mut result = step.replay(&recording.responses, &secrets)?;
+            if let Some((layer, random)) = result.layer.zip(recording.random) {
+                let lost = "the file beside the lock that has what it writes at random is missing";
+                let layer = random::apply(machine.store, &layer, &random);
+                result.layer = Some(layer.with_context(|| format!("{}: {lost}", step.title()))?);
+            }
+            step.tell_of_replay(recording.responses.iter().filter(|response| response.page().is_none()).count());
             if is_pinned(&result) { machine.store.keep(&key, result)? } else { result }
         }
     };

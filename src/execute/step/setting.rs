@@ -1,7 +1,7 @@
 //! A step with all that it is run in.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail};
 
@@ -9,16 +9,42 @@ use crate::documents::manifest::Variable;
 use crate::execute::assembly::{Assembly, StepReport, StepResult};
 use crate::execute::given::Given;
 use crate::execute::options::Options;
-use crate::graph::{Graph, InFlight, NodeId, Operation, Recording, Run, Site};
-use crate::inputs::record::Secrets;
+use crate::graph::{Graph, InFlight, Node, NodeId, Operation, Pins, Recording, Run, Site};
+use crate::inputs::record::{Fetcher, Secrets};
 use crate::platform::store::Digest;
 use crate::report::Problem;
+
+/// A step's failure, as far as its pins may be the cause.
+#[derive(Clone)]
+pub enum Setback {
+    /// It failed on its first run. `output` is the end of its log.
+    Run { node: NodeId, has_used_pins: bool, output: String },
+    /// From its cut indexes it failed, or gave other files than on its first run.
+    Cut { node: NodeId, cause: String },
+}
+
+impl Setback {
+    pub fn node(&self) -> NodeId {
+        let (Self::Run { node, .. } | Self::Cut { node, .. }) = self;
+        *node
+    }
+}
+
+/// What the steps of one builder have in common.
+#[derive(Default)]
+pub struct Shared {
+    pub in_flight: InFlight,
+    pub setback: OnceLock<Setback>,
+    /// Whether the downloads of all the steps could be had.
+    pub preflight: OnceLock<Result<(), Problem>>,
+}
 
 /// The build that a step is part of.
 #[derive(Clone, Copy)]
 pub struct Setting<'s> {
     pub options: &'s Options,
-    pub in_flight: &'s InFlight,
+    pub shared: &'s Shared,
+    pub is_done: &'s (dyn Fn(&Node) -> bool + Sync),
     /// Whether another node has failed.
     pub is_stopping: &'s AtomicBool,
     pub graph: &'s Graph,
@@ -43,7 +69,26 @@ impl Step<'_, '_> {
     }
 
     pub fn report(&self, result: StepResult, recording: Arc<Recording>) -> StepReport {
-        StepReport { step: self.site.step.clone(), result, recording, has_new_responses: false }
+        StepReport { step: self.site.step.clone(), key: self.key, result, recording, has_new_responses: false }
+    }
+
+    pub fn pins(&self) -> Pins {
+        self.site.pins.clone().unwrap_or_default()
+    }
+
+    pub fn fetcher(&self) -> Fetcher<'_> {
+        Fetcher { machine: self.assembly.machine, layers: &self.assembly.image.layers }
+    }
+
+    /// Whether another node's failure is ending the build.
+    pub fn is_stopping(&self) -> bool {
+        self.setting.is_stopping.load(Ordering::Relaxed)
+    }
+
+    pub fn note(&self, setback: Setback) {
+        if !self.is_stopping() {
+            self.setting.shared.setback.get_or_init(|| setback);
+        }
     }
 
     pub fn stand_ins(&self) -> Secrets {
@@ -97,7 +142,7 @@ impl Step<'_, '_> {
     }
 }
 
-fn title_of(site: &Site) -> String {
+pub fn title_of(site: &Site) -> String {
     match &site.stage {
         Some(stage) => format!("the step {} of {stage}", site.step),
         None => format!("the step {}", site.step),

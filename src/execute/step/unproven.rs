@@ -1,15 +1,15 @@
 //! A step whose key its lock has no proof for, as after an edit to the code below it. It runs once.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::proof;
-use super::setting::Step;
+use super::setting::{Setback, Step};
+use super::{preflight, proof};
 use crate::execute::assembly::{StepReport, StepResult};
-use crate::execute::options::Proving;
+use crate::execute::options::EarlierResults;
+use crate::execute::script::LAST_LINES;
 use crate::graph::{Pins, Recording};
 use crate::inputs::record::{self, Asked, Mode, Response, Secrets};
 use crate::machine::Machine;
@@ -28,7 +28,7 @@ key! {
     struct WithoutLock: "step" => Ran { format: String, step: Digest, secrets: Digest }
 }
 key! {
-    struct FirstRun: "recording" => Ran { attempt: Digest, step: Digest, secrets: Digest }
+    struct FirstRun<'a>: "recording" => Ran { attempt: Digest, step: Digest, known: &'a [Response], secrets: Digest }
 }
 key! {
     struct ProvenRun: "recording" => Recording { attempt: Digest, step: Digest, secrets: Digest, files: Digest }
@@ -40,7 +40,7 @@ struct Replayed {
     asked: BTreeSet<Asked>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Ran {
     result: StepResult,
     responses: Vec<Response>,
@@ -69,7 +69,7 @@ impl Replayed {
         let own: BTreeSet<_> = pins.own.responses.iter().map(|response| &response.request).collect();
         let is_used = |request: &Asked| own.contains(request) || (self.asked.contains(request) && !request.is_head());
         let responses = known.iter().filter(|response| is_used(&response.request)).cloned().collect();
-        step.report(self.result, Recording { responses, ..Recording::default() }.into())
+        step.report(self.result, Recording::of(responses).into())
     }
 }
 
@@ -107,8 +107,8 @@ pub fn replayed(step: &Step, pins: &Pins) -> Result<StepReport> {
 
 fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Result<Ran> {
     step.make_ready()?;
-    // The step may no longer need all of these, and each that it does need is tried again when it asks.
-    record::fetch_ahead(step.assembly.machine, &pins.own.responses).ok();
+    preflight::check(step)?;
+    step.assembly.machine.store.gather(pins.own.responses.iter().filter_map(Response::blob))?;
     let tape = step.tape(Mode::Replaying, known, secrets);
     let result = step.run_from(&tape, secrets);
     if let Some(request) = tape.first_unknown() {
@@ -117,7 +117,7 @@ fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Re
         bail!(problem.hint(format!("run `mlimg lock` with the same flags; for a manifest, add `--upgrade {name}`")));
     }
     let ran = Ran { result: result?, responses: tape.responses() };
-    step.tell_of_replay(ran.responses.len());
+    step.tell_of_replay(ran.responses.iter().filter(|response| response.page().is_none()).count());
     Ok(ran)
 }
 
@@ -125,44 +125,67 @@ pub fn without_lock(step: &Step) -> Result<StepReport> {
     let machine = step.assembly.machine;
     let secrets = step.real_secrets()?;
     let key = WithoutLock { format: step.assembly.format.key(), step: step.key, secrets: secrets.digest()? };
-    let run = || with_network(step, &Pins::default(), &[], &secrets);
+    let run = || with_network(step, Mode::Recording, &[], &secrets).map_err(|failure| failure.error);
     let Ran { result, responses } = machine.store.memoize(&key, |ran| ran.result.is_usable(machine), run)?;
-    Ok(step.report(result, Recording { responses, ..Recording::default() }.into()))
+    Ok(step.report(result, Recording::of(responses).into()))
 }
 
-/// For a lock, which may or may not have to be written.
-pub fn recorded(step: &Step, pins: &Pins, attempt: Digest, proving: Proving) -> Result<StepReport> {
+/// For a lock that pins its responses whole.
+pub fn recorded(step: &Step, pins: &Pins, attempt: Digest) -> Result<StepReport> {
+    let machine = step.assembly.machine;
+    let known = if step.run.is_recorded() { pins.responses() } else { Vec::new() };
+    let secrets = step.real_secrets()?;
+    let run = || {
+        record::share(machine.store, &pins.own.responses).with_context(|| step.title())?;
+        match with_network(step, Mode::Recording, &known, &secrets) {
+            // An index from before may not list what the step now wants.
+            Err(failure) if failure.has_used_pins && !step.is_stopping() => {
+                tracing::warn!("{} fails with its earlier responses, so it is recorded anew", step.title());
+                with_network(step, Mode::Recording, &[], &secrets)
+            }
+            other => other,
+        }
+        .map_err(|failure| failure.error)
+    };
+    let first = FirstRun { attempt, step: step.key, known: &known, secrets: secrets.digest()? };
+    let ran = machine.store.memoize(&first, |ran| ran.is_usable(machine), run)?;
+    let second = ProvenRun { attempt, step: step.key, secrets: secrets.digest()?, files: ran.result.digest()? };
+    let prove = || proof::prove(step, &ran.result, &ran.responses, &secrets);
+    let recording = machine.store.memoize(&second, |recording| recording.responses == ran.responses, prove)?;
+    Ok(step.report(ran.result, recording.into()))
+}
+
+/// For a lock that will have its indexes cut, and that may or may not have to be written.
+pub fn discovered(step: &Step, pins: &Pins, attempt: Digest, earlier_results: EarlierResults) -> Result<StepReport> {
     let machine = step.assembly.machine;
     let store = machine.store;
     let known = if step.run.is_recorded() { pins.responses() } else { Vec::new() };
     let secrets = step.real_secrets()?;
     let plain = from_pins(step, &known, &secrets)?;
-    let first = FirstRun { attempt, step: step.key, secrets: secrets.digest()? };
-    let earlier = || {
-        let replayed = store.look_up(&plain, |replayed| replayed.result.is_usable(machine))?;
-        anyhow::Ok(replayed.map(|replayed| replayed.with_responses(&known)))
-    };
-    let ran = match store.recall(&first).filter(|ran| ran.is_usable(machine)) {
-        Some(ran) => ran,
-        None if proving != Proving::AllAfresh
-            && let Some(ran) = earlier()? =>
+    let is_new = |response: &Response| !is_among(&known, response);
+    let run = || {
+        if earlier_results == EarlierResults::Taken
+            && let Some(replayed) = store.look_up(&plain, |replayed| replayed.result.is_usable(machine))?
         {
-            ran
+            return Ok(replayed.with_responses(&known));
         }
-        None => {
-            let ran = with_network(step, pins, &known, &secrets)?;
-            store.remember(&first, &ran)?;
-            ran
+        record::share(store, &pins.own.responses).with_context(|| step.title())?;
+        let ran =
+            with_network(step, Mode::Discovering, &known, &secrets).map_err(|Failure { error, has_used_pins }| {
+                let message = format!("{error:#}");
+                let output = message.split_once(LAST_LINES).map_or("", |(_, lines)| lines).to_owned();
+                step.note(Setback::Run { node: step.setting.id, has_used_pins, output });
+                error
+            })?;
+        if !ran.responses.iter().any(is_new) {
+            store.keep(&plain, Replayed::new(ran.clone()))?;
         }
+        Ok(ran)
     };
-    let has_new_responses = ran.responses.iter().any(|response| !is_among(&known, response));
-    if proving == Proving::ThoseWithNewRequests && !has_new_responses {
-        return Ok(store.keep(&plain, Replayed::new(ran))?.report(step, pins, &known));
-    }
-    let second = ProvenRun { attempt, step: step.key, secrets: secrets.digest()?, files: ran.result.digest()? };
-    let prove = || proof::prove(step, &ran.result, &ran.responses, &secrets);
-    let recording = store.memoize(&second, |recording| recording.responses == ran.responses, prove)?;
-    Ok(StepReport { has_new_responses, ..step.report(ran.result, recording.into()) })
+    let first = FirstRun { attempt, step: step.key, known: &known, secrets: secrets.digest()? };
+    let Ran { result, responses } = store.memoize(&first, |ran| ran.is_usable(machine), run)?;
+    let has_new_responses = responses.iter().any(is_new);
+    Ok(StepReport { has_new_responses, ..step.report(result, Recording::of(responses).into()) })
 }
 
 /// `known` is sorted by request. A known GET also answers a HEAD.
@@ -174,22 +197,20 @@ fn is_among(known: &[Response], response: &Response) -> bool {
     }
 }
 
+struct Failure {
+    error: anyhow::Error,
+    /// Whether the step may do better with fewer of the known responses.
+    has_used_pins: bool,
+}
+
 /// The known responses are used where the step asks the same.
-fn with_network(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Result<Ran> {
-    step.make_ready()?;
-    record::share(step.assembly.machine.store, &pins.own.responses).with_context(|| step.title())?;
-    let tape = step.tape(Mode::Recording, known, secrets);
-    match step.run_from(&tape, secrets) {
-        Ok(result) => {
-            let responses = tape.responses();
-            step.tell_of_replay(responses.iter().filter(|response| is_among(known, response)).count());
-            Ok(Ran { result, responses })
-        }
-        // An index from before may not list what the step now wants.
-        Err(_) if tape.may_be_outdated() && !step.setting.is_stopping.load(Ordering::Relaxed) => {
-            tracing::warn!("{} fails with its earlier responses, so it is recorded anew", step.title());
-            with_network(step, &Pins::default(), &[], secrets)
-        }
-        Err(error) => Err(error),
-    }
+fn with_network(step: &Step, mode: Mode, known: &[Response], secrets: &Secrets) -> Result<Ran, Failure> {
+    step.make_ready().map_err(|error| Failure { error, has_used_pins: false })?;
+    let tape = step.tape(mode, known, secrets);
+    let result =
+        step.run_from(&tape, secrets).map_err(|error| Failure { error, has_used_pins: tape.may_be_outdated() })?;
+    let responses = tape.responses();
+    let replayed = responses.iter().filter(|response| response.page().is_none() && is_among(known, response));
+    step.tell_of_replay(replayed.count());
+    Ok(Ran { result, responses })
 }

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::evaluate::Dockerfile;
 use super::flags::Flags;
 use super::stage::{Evaluated, Source, Stage, Step};
-use crate::documents::lockfile::dockerfile::StepPin;
+use crate::documents::lockfile::pins::StepPin;
 use crate::documents::lockfile::{self, DEFAULT_MAX_LAYERS, Lock};
 use crate::documents::manifest::{ImageName, ImageSettings, Rules};
 use crate::format::Format;
 use crate::frontend::lower::{finish, keys_of};
-use crate::frontend::resolve::Upgrade;
+use crate::platform::store::Digest;
+
 use crate::graph::operation::{self, Base, Describe, Downloads, Origin, Prepare};
-use crate::graph::{Graph, Inputs, NodeId, Operation, Pins, Recording, Role, Site};
+use crate::graph::{Graph, Inputs, NodeId, Operation, Pins, Role, Site};
 use crate::oci::image::Location;
 use crate::packages::accounts::Replacement;
 use crate::platform::files;
@@ -24,8 +24,17 @@ use crate::platform::files;
 pub struct Lowered {
     pub graph: Graph,
     pub top: NodeId,
-    /// The node of each `RUN`, with a pin that says which that is and has nothing else yet.
-    pub runs: Vec<(NodeId, StepPin)>,
+    pub runs: Vec<LoweredRun>,
+}
+
+pub struct LoweredRun {
+    pub node: NodeId,
+    /// It says which `RUN` this is, and has nothing else yet.
+    pub blank: StepPin,
+    /// The position of the nearest run whose layer is below its own.
+    pub below: Option<usize>,
+    /// The digest of the image at the bottom.
+    pub base: Option<Digest>,
 }
 
 pub struct Request<'a> {
@@ -35,20 +44,16 @@ pub struct Request<'a> {
     pub flags: &'a Flags,
     /// Where the graph's local paths are to start.
     pub folder: &'a Path,
-    /// Those of the lock, the likeliest first.
-    pub known: &'a [StepPin],
-    pub upgrade: &'a Upgrade,
+    /// Gives the pins of a `RUN`, by its position among them all and its blank pin.
+    pub pins: &'a dyn Fn(usize, &StepPin) -> Pins,
     pub user: Option<&'a Replacement>,
 }
 
 pub fn lower(request: &Request) -> Result<Lowered> {
-    let recording =
-        |pin: &StepPin| Arc::new(Recording { responses: pin.responses.clone(), kept: pin.kept, proof: pin.proof });
-
     let mut lowering = Lowering {
         request,
         name: request.dockerfile.image_name(),
-        recordings: request.known.iter().map(recording).collect(),
+        last_runs: Vec::new(),
         graph: Graph::default(),
         tops: Vec::new(),
         runs: Vec::new(),
@@ -64,12 +69,13 @@ pub fn lower(request: &Request) -> Result<Lowered> {
 struct Lowering<'a> {
     request: &'a Request<'a>,
     name: ImageName,
-    /// One for each known pin.
-    recordings: Arc<[Arc<Recording>]>,
+
     graph: Graph,
     /// The last node of each stage so far.
     tops: Vec<NodeId>,
-    runs: Vec<(NodeId, StepPin)>,
+    /// The position of the last run in each stage so far, or below it.
+    last_runs: Vec<Option<usize>>,
+    runs: Vec<LoweredRun>,
 }
 
 impl Lowering<'_> {
@@ -82,9 +88,16 @@ impl Lowering<'_> {
             Some(parent) => self.tops[parent],
             None => self.base(stage)?,
         };
+        let mut below = stage.parent.and_then(|parent| self.last_runs[parent]);
         for step in &stage.steps {
             top = self.step(stage, step, top)?;
+            if let Some(blank) = step.blank_pin(&stage.name) {
+                let base = stage.base.pinned.as_ref().map(|(_, digest)| *digest);
+                self.runs.push(LoweredRun { node: top, blank, below, base });
+                below = Some(self.runs.len() - 1);
+            }
         }
+        self.last_runs.push(below);
         Ok(top)
     }
 
@@ -115,31 +128,14 @@ impl Lowering<'_> {
             };
             inputs.insert(Role::Named(name.clone()), input);
         }
-        let blank = step.blank_pin(&stage.name);
         let site = Site {
             label: format!("step {}", step.name),
             step: step.name.to_string(),
             stage: (self.request.evaluated.stages.len() > 1).then(|| stage.name.clone()),
-            pins: blank.as_ref().map(|blank| self.pins_for(blank)),
+            pins: step.blank_pin(&stage.name).map(|blank| (self.request.pins)(self.runs.len(), &blank)),
             ..self.site(step.line)
         };
-        let node = step.action.clone().add_to(&mut self.graph, inputs, site)?;
-        self.runs.extend(blank.map(|blank| (node, blank)));
-        Ok(node)
-    }
-
-    /// A step's own pin is found by its command, as names shift when a line is added.
-    fn pins_for(&self, step: &StepPin) -> Pins {
-        let Request { known, upgrade, .. } = self.request;
-        if upgrade.frees(&step.name) || upgrade.frees(&step.stage) {
-            return Pins::default();
-        }
-        let same_command = || known.iter().enumerate().filter(|(_, pin)| pin.run == step.run);
-        let in_same_place = same_command().find(|(_, pin)| pin.stage == step.stage && pin.name == step.name);
-        let in_same_stage = || same_command().find(|(_, pin)| pin.stage == step.stage);
-        let own = in_same_place.or_else(in_same_stage).or_else(|| same_command().next());
-        let own = own.map(|(position, _)| self.recordings[position].clone()).unwrap_or_default();
-        Pins { own, others: self.recordings.clone(), is_final: false }
+        step.action.clone().add_to(&mut self.graph, inputs, site)
     }
 
     fn ending(&mut self) -> Result<NodeId> {

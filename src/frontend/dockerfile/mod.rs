@@ -6,6 +6,7 @@
 mod copy;
 mod evaluate;
 mod flags;
+mod known;
 mod lower;
 mod pin;
 mod print;
@@ -22,7 +23,8 @@ mod words;
 
 pub use evaluate::{Dockerfile, evaluate};
 pub use flags::Flags;
-pub use lower::{Lowered, Request, lower};
+pub use known::{Known, for_other_steps};
+pub use lower::{Lowered, LoweredRun, Request, lower};
 pub use pin::{Asking, Pinned, Pinner, locate};
 pub use print::manifests;
 pub use released::{difference, pins_of_released};

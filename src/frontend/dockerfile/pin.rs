@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use super::evaluate::{Dockerfile, evaluate};
 use super::flags::Flags;
 use super::stage::{BaseImage, Evaluated, Source, Step};
-use crate::documents::lockfile::dockerfile::{ImagePin, Pins, StepPin};
+use crate::documents::lockfile::pins::{ImagePin, Pins, StepPin};
 use crate::format::Format;
 use crate::frontend::resolve::Upgrade;
 use crate::inputs::transfer::Transfer;

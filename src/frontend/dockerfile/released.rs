@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::stage::{Evaluated, Source, Stage};
+use crate::inputs::cut::Recorded;
 
-use crate::documents::lockfile::dockerfile::{ImagePin, Pins, StepPin};
+use crate::documents::lockfile::pins::{ImagePin, Pins, StepPin};
 use crate::documents::lockfile::{Lock, Step};
 use crate::documents::manifest::{ImageSettings, Variable};
 use crate::frontend::lower::keys_of;
@@ -29,7 +30,10 @@ pub fn pins_of_released(lock: &Lock, store: &Store, folder: &Path) -> Pins {
         pins.sources.extend(stage.sources.values().cloned());
         for step in stage.steps_to_keep(store) {
             let command = step.run.or(step.command.map(|words| words.join(" "))).unwrap_or_default();
-            pins.steps.push(StepPin { responses: step.responses, ..StepPin::blank("", step.name.as_str(), &command) });
+            pins.steps.push(StepPin {
+                recorded: Recorded::whole(step.responses),
+                ..StepPin::blank("", step.name.as_str(), &command)
+            });
         }
     }
     pins

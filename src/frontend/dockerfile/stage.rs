@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::documents::lockfile::dockerfile::StepPin;
+use crate::documents::lockfile::pins::StepPin;
 use crate::documents::manifest::ImageSettings;
 use crate::frontend::lower::Action;
 use crate::oci::image::{Image, Location, Platform};

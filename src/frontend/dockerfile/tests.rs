@@ -7,7 +7,6 @@ use anyhow::Result;
 use super::stage::Step;
 use super::{BaseImage, Dockerfile, Evaluated, Flags, Lowered, Request, evaluate, lower};
 use crate::frontend::lower::Action;
-use crate::frontend::resolve::Upgrade;
 use crate::graph::Run;
 use crate::oci::image::{Image, Location, Platform};
 use crate::platform::store::Digest;
@@ -36,8 +35,7 @@ fn lowered(text: &str, flags: &Flags) -> Lowered {
     let dockerfile = &dockerfile(text);
     let evaluated = &evaluated(text, flags);
     let folder = Path::new(".");
-    lower(&Request { dockerfile, evaluated, flags, folder, known: &[], upgrade: &Upgrade::NOTHING, user: None })
-        .unwrap()
+    lower(&Request { dockerfile, evaluated, flags, folder, pins: &|_, _| Default::default(), user: None }).unwrap()
 }
 
 fn run_of(step: &Step) -> &Run {
@@ -90,8 +88,8 @@ fn comments_and_line_ends_change_no_node() {
 fn stages_that_start_alike_share_those_nodes() {
     let text = "FROM a AS one\nRUN same\nRUN left\nFROM a\nRUN same\nRUN right\nCOPY --from=one /a /";
     let runs = lowered(text, &Flags::default()).runs;
-    assert_eq!(runs[0].0, runs[2].0);
-    assert_ne!(runs[1].0, runs[3].0);
+    assert_eq!(runs[0].node, runs[2].node);
+    assert_ne!(runs[1].node, runs[3].node);
 }
 
 #[test]

@@ -110,6 +110,6 @@ pub fn keys_of(name: &Name, action: &Action) -> Step {
 }
 
 pub fn pins_of(step: &Step) -> Option<Pins> {
-    let own = Recording { responses: step.responses.clone(), kept: step.kept, proof: step.proof };
+    let own = Recording { responses: step.responses.clone(), kept: step.kept, random: None, proof: step.proof };
     step.is_proven().then(|| Pins { own: own.into(), ..Pins::default() })
 }

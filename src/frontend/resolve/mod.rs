@@ -14,10 +14,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::documents::lockfile::{self, Lock, ManifestStamp};
+use crate::documents::lockfile::{self, Lock};
 use crate::documents::manifest::{Base, ImageSettings, Manifest, PipInputs};
 use crate::documents::order::{Part, budget};
-use crate::execute::{self, Assembly, Builder, Network, Options, Proving};
+use crate::execute::{self, Assembly, Builder, Network, Options};
 use crate::frontend::lower::{self, Lowered};
 use crate::machine::Machine;
 use crate::machine::gpu::libraries::OwnBuilds;
@@ -28,6 +28,7 @@ use crate::packages::source::Place;
 use crate::platform::files;
 use crate::platform::store::Digest;
 use crate::report::Problem;
+use crate::text::plain_name as plain;
 
 use variables::expanded;
 #[cfg(test)]
@@ -39,10 +40,6 @@ pub enum Upgrade {
     /// Packages, sources, steps, models, `base` or `format`. There may be none.
     Named(Vec<String>),
     All,
-}
-
-fn plain(name: &str) -> String {
-    name.to_lowercase().replace(['_', '.'], "-")
 }
 
 impl Upgrade {
@@ -135,7 +132,7 @@ impl Locker<'_> {
         let mut lock = self.with_base_and_stages(previous, platform)?;
         if let Some(previous) = previous.filter(|previous| self.is_settled(previous, &lock)) {
             let mut same = previous.clone();
-            same.manifest = lock.manifest;
+            self.stamp(&mut same)?;
             return Ok(same);
         }
         let (sources, inputs) = self.sources(previous, platform)?;
@@ -145,7 +142,7 @@ impl Locker<'_> {
             *value = variables::label(&sources::with_commits(value, &sources)?)?;
         }
         let options = Options {
-            network: Network::Recorded { attempt: self.attempt, proving: Proving::AllAfresh },
+            network: Network::Recorded { attempt: self.attempt },
             secret_variables: self.manifest.secret_names().collect(),
             ..Options::default()
         };
@@ -158,7 +155,13 @@ impl Locker<'_> {
         self.record(&builder, &mut lock, previous)?;
         lock.unpin_own_code();
         previous.iter().for_each(|previous| lock.keep_versions_from_git(previous, &sources));
+        self.stamp(&mut lock)?;
         Ok(lock)
+    }
+
+    fn stamp(&self, lock: &mut Lock) -> Result<()> {
+        lock.stamp(self.manifest, files::relative_to(self.folder, &self.manifest.path)?);
+        Ok(())
     }
 
     fn with_base_and_stages(&self, previous: Option<&Lock>, platform: Platform) -> Result<Lock> {
@@ -166,12 +169,7 @@ impl Locker<'_> {
         let settings =
             ImageSettings { name: Some(self.manifest.name()), platform: Some(platform), ..wishes.image.clone() };
         let mut lock = Lock::new(self.manifest.format, settings, self.base(previous, platform)?);
-        lock.manifest = Some(ManifestStamp {
-            path: files::relative_to(self.folder, &self.manifest.path)?,
-            fingerprint: self.manifest.fingerprint,
-            flags: None,
-            parts: self.manifest.parts.0.clone(),
-        });
+        self.stamp(&mut lock)?;
         lock.run = wishes.run.clone();
         lock.verify = wishes.verify.clone();
         for (name, stage) in &self.manifest.stages {

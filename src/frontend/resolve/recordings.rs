@@ -30,7 +30,7 @@ impl Locker<'_> {
         builder.build(&lowered.graph, lowered.top)?;
         for step in lock.steps.iter_mut().filter(|step| step.is_proven()) {
             let report = builder.report_of(&lowered.graph, lowered.steps[&step.name])?;
-            let Recording { responses, kept, proof } = Recording::clone(&report.recording);
+            let Recording { responses, kept, proof, .. } = Recording::clone(&report.recording);
             *step = Step { responses, kept, proof, ..step.clone() };
         }
         Ok(())

@@ -89,8 +89,10 @@ impl Access {
     }
 
     /// For [`INPUTS`].
-    pub fn files(&self) -> [(&'static str, String); 3] {
+    pub fn files(&self) -> [(&'static str, String); 5] {
         [
+            ("cut-releases", self.cut_releases.iter().map(|digest| digest.hex() + "\n").collect()),
+            ("is-replay", if self.mode == Mode::Replaying { "yes" } else { "" }.to_owned()),
             ("authority.pem", self.certificate.pem.clone()),
             ("wgetrc", format!("ca_certificate = {}\nhsts = off\n", authority())),
             ("gpgv", include_str!("gpgv.sh").to_owned()),
@@ -99,7 +101,7 @@ impl Access {
 }
 
 /// The paths and texts of the files that a recorded step sees in place of the image's.
-pub fn settings_files(format: Format, mode: Mode, tree: &Tree) -> Vec<(String, String)> {
+pub fn settings_files(format: Format, access: &Access, tree: &Tree) -> Vec<(String, String)> {
     let has = |path: &str| tree.find(path).is_some();
     let mut files = Vec::new();
     if format.records_unnoticed && has("etc") {
@@ -112,7 +114,12 @@ pub fn settings_files(format: Format, mode: Mode, tree: &Tree) -> Vec<(String, S
         // A recorded index outlives its week of validity, and its key.
         let mut text =
             format!("Acquire {{ {proxies}https::CaInfo \"{}\"; Check-Valid-Until \"false\"; }};\n", authority());
-        if mode == Mode::Replaying && has("/usr/bin/gpgv") && !has("/usr/bin/sqv") {
+        if format.records_unnoticed {
+            // Only a whole list can be cut.
+            text += "Acquire::PDiffs \"false\";\n";
+        }
+        let has_pinned_lists = access.mode == Mode::Replaying || !access.cut_releases.is_empty();
+        if has_pinned_lists && (has("/usr/bin/gpgv") || has("/usr/bin/sqv")) {
             text += &format!("APT::Key::GPGVCommand \"{INPUTS}/gpgv\";\n");
         }
         files.push((format!("{APT_FOLDER}/zz-mlimg"), text));

@@ -4,6 +4,7 @@ mod arrival;
 mod authority;
 mod bodies;
 mod clients;
+pub mod git;
 mod patience;
 mod recorder;
 mod response;
@@ -16,11 +17,12 @@ mod tokens;
 mod upstream;
 mod wire;
 
-pub use bodies::{fetch_ahead, fetch_all, share};
+pub use bodies::{Fetcher, share};
 pub use clients::settings_files;
-pub use response::{Asked, Response};
+pub use response::{Asked, Made, Response, is_signature};
 pub use secrets::{STAND_IN_START, Secrets, stand_in};
 pub use server::{Access, serve};
 pub use tape::{Mode, Tape};
+pub use upstream::is_lent_a_login;
 #[cfg(test)]
 pub use {tokens::Service, wire::Request};

@@ -10,8 +10,9 @@ use reqwest::{Method, StatusCode};
 use url::Url;
 
 use super::arrival::{Arrival, End};
+use super::git::{self, Tags};
 use super::patience::Patience;
-use super::response::{Asked, KEPT_HEADERS, Response};
+use super::response::{Asked, COMMIT, KEPT_HEADERS, Response};
 use super::secrets::Secrets;
 use super::tokens::{self, Service};
 use super::upstream::{Outgoing, Redirects, Reply};
@@ -30,6 +31,8 @@ pub struct Recorder<'a> {
     /// The token services that the step has been sent to.
     pub realms: Mutex<Vec<Url>>,
     pub patience: Patience,
+    /// Whether the responses are for a lock that is to do without them, and so must be had again by their content.
+    pub is_for_cutting: bool,
 }
 
 impl Recorder<'_> {
@@ -44,6 +47,13 @@ impl Recorder<'_> {
         service: Option<Service>,
         arrival: &Arrival,
     ) -> Result<End> {
+        let is_git = self.is_for_cutting && git::protocol::repository_of(&asked.url).is_some();
+        let commit = git::protocol::wants(&outgoing.body).next().filter(|_| is_git);
+        let request = &outgoing.body;
+        let mut outgoing = outgoing.clone();
+        if commit.is_some() {
+            outgoing.body = git::protocol::without_thin_pack(request);
+        }
         let reply = outgoing.clone().send(self.machine, Redirects::KeepPlain, &self.patience)?;
         let mut response = self.head_of(&reply, asked);
         self.note_realm(&response);
@@ -57,10 +67,19 @@ impl Recorder<'_> {
         let store = self.machine.store;
         let mut body = Body { file: store.temporary_file()?, hasher: BlobHasher::default(), length: 0, arrival };
         // A token must be known as a secret before the step can use it.
-        if service.is_none() {
+        if service.is_none() && commit.is_none() {
             arrival.begin(response.clone(), body.file.reopen()?);
         }
-        self.complete(&mut body, outgoing, reply.last)?;
+        self.complete(&mut body, &outgoing, reply.last)?;
+        if let Some(commit) = commit.filter(|_| response.is_success())
+            && let Some(pack) = git::rewrite(store, request, body.file.reopen()?, Tags::All)?
+        {
+            store.put(request.as_slice())?;
+            response.set_body(pack.blob);
+            response.headers.insert(COMMIT.into(), commit.into());
+            response.headers.extend((!pack.tags.is_empty()).then(|| (git::ADDED_TAGS.into(), pack.tags)));
+            return Ok(End::Recorded(response));
+        }
         if let Some(service) = service.filter(|_| body.length <= LARGEST_TOKEN_REPLY) {
             let real = fs_err::read(body.file.path())?;
             if let Some((kept, tokens)) = service.without_tokens(&response.request.url, &real) {
@@ -82,7 +101,7 @@ impl Recorder<'_> {
         let value = |name: &str| {
             text(&reply.first, name).filter(|_| name.starts_with("x-")).or_else(|| text(reply.last.headers(), name))
         };
-        let etag = value("x-repo-commit").and(Some("etag"));
+        let etag = value(COMMIT).and(Some("etag"));
         for name in KEPT_HEADERS.split_whitespace().chain(etag) {
             let kept = value(name).map(|value| held(&self.secrets).hide(&value));
             response.headers.extend(kept.map(|value| (name.to_owned(), value)));

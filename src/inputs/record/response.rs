@@ -6,9 +6,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::git;
 use super::secrets::{STAND_IN_START, Secrets};
 use super::wire::Request;
 use crate::format::Format;
+use crate::packages::apt::InSnapshot;
 use crate::platform::store::{Blob, Digest};
 use crate::text;
 use crate::text::is_default;
@@ -23,6 +25,9 @@ const SIGNATURES: &str = "access_token api_key apikey auth jwt key password priv
 
 /// Starts what a URL has in the place of a signature or a token.
 const HIDDEN: &str = "hidden-";
+
+/// The Hub sends this header, and mlimg gives it to a pack of git's.
+pub const COMMIT: &str = "x-repo-commit";
 
 /// All of a request that decides its answer.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,9 +54,39 @@ pub struct Response {
     pub request: Asked,
     #[serde(default, skip_serializing_if = "is_default")]
     pub headers: BTreeMap<String, String>,
+    /// If it was not recorded as it is, but made from a lock's packages. It then answers any client of its URL.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub made: Option<Made>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Made {
+    /// A part of an index. For an apt release file, `signed` is the hash of the text that its signature stands for.
+    Page { text: String, signed: Option<Digest> },
+    /// A package, and whether its server can be expected to keep that.
+    File { lasts: bool, snapshot: Option<InSnapshot> },
 }
 
 impl Asked {
+    pub fn get(url: &str) -> Self {
+        Self { url: url.to_owned(), method: "GET".into(), accept: None, git_protocol: None, login: false, body: None }
+    }
+
+    /// The request of a page's form in JSON, where it has two.
+    pub fn get_json(url: &str) -> Self {
+        Self { accept: Some("json".into()), ..Self::get(url) }
+    }
+
+    /// The requests of the [made](Made) responses that would answer it, the best first.
+    pub fn loosely(&self) -> Vec<Self> {
+        let takes_json = self.accept.as_ref().is_some_and(|accept| accept.contains("json"));
+        match self.method.as_str() {
+            "GET" | "HEAD" if takes_json => vec![Self::get_json(&self.url), Self::get(&self.url)],
+            "GET" | "HEAD" => vec![Self::get(&self.url)],
+            _ => Vec::new(),
+        }
+    }
     pub fn of(request: &Request, url: &Url, secrets: &Secrets, format: Format) -> Self {
         let body = match str::from_utf8(&request.body) {
             Ok(text) if format.records_unnoticed && url.path().ends_with("/objects/batch") => {
@@ -108,10 +143,15 @@ impl fmt::Display for Asked {
     }
 }
 
+/// Whether a parameter of a query with this name grants access.
+pub fn is_signature(name: &str) -> bool {
+    SIGNATURES.split_whitespace().any(|known| known.eq_ignore_ascii_case(name))
+}
+
 /// A hash takes the place of each, so that two requests stay apart.
 fn without_signatures(url: &str) -> String {
     let Some((start, query)) = url.split_once('?') else { return url.to_owned() };
-    let is_signature = |name: &str| SIGNATURES.split_whitespace().any(|known| known.eq_ignore_ascii_case(name));
+
     let pairs = query.split('&').map(|pair| match pair.split_once('=') {
         Some((name, value)) if is_signature(name) && !value.contains(STAND_IN_START) => {
             format!("{name}={}", mask_of(value))
@@ -134,7 +174,39 @@ fn without_token_in_path(url: &str) -> String {
 
 impl Response {
     pub fn empty(request: Asked, status: u16) -> Self {
-        Self { status, sha256: None, size: None, request, headers: BTreeMap::new() }
+        Self { status, sha256: None, size: None, request, headers: BTreeMap::new(), made: None }
+    }
+
+    /// The text of a page that was made from a lock.
+    pub fn page(&self) -> Option<&str> {
+        if let Some(Made::Page { text, .. }) = &self.made { Some(text) } else { None }
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.headers.get(COMMIT).map(String::as_str)
+    }
+
+    /// Whether its body has a pack that mlimg has rewritten.
+    pub fn is_pack(&self) -> bool {
+        self.commit().is_some() && git::protocol::repository_of(&self.request.url).is_some()
+    }
+
+    /// For a file of the Hub's at `url`, the address that stays when its branch moves.
+    pub fn address_by_commit(&self, url: &str) -> Option<String> {
+        let (repository, rest) = url.split_once("/resolve/")?;
+        let (_, path) = rest.split_once('/')?;
+        Some(format!("{repository}/resolve/{}/{path}", self.commit()?))
+    }
+
+    /// Whether a machine with only the lock can expect to get its body, years from now.
+    pub fn lasts(&self) -> bool {
+        let url = &self.request.url;
+        match &self.made {
+            Some(Made::Page { .. }) => true,
+            Some(Made::File { lasts, .. }) => *lasts,
+            None if self.request.login || self.request.has_hidden_parts() => false,
+            None => self.is_pack() || self.address_by_commit(url).is_some() || url.ends_with(".whl.metadata"),
+        }
     }
 
     pub fn blob(&self) -> Option<Blob> {

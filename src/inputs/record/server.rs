@@ -16,10 +16,11 @@ use tokio_rustls::LazyConfigAcceptor;
 use url::Url;
 
 use super::authority::Authority;
-use super::tape::Tape;
+use super::tape::{Mode, Tape};
 use super::wire::Request;
 use crate::machine::sandbox::{self, Certificate, HostPorts, Port};
 use crate::platform::http::server::{Malformed, Responder, Server};
+use crate::platform::store::Digest;
 use crate::report::Problem;
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -31,14 +32,22 @@ pub struct Access {
     pub port: PathBuf,
     pub certificate: Certificate,
     pub host_ports: HostPorts,
+    pub mode: Mode,
+    /// The hashes of the apt release files that the proxy has cut from signed ones.
+    pub cut_releases: Vec<Digest>,
 }
 
 /// Answers from `tape` while `work` runs its job.
 pub fn serve<T>(tape: &Tape, work: impl FnOnce(&Access) -> Result<T>) -> Result<T> {
     let authority = Authority::new()?;
     let port = Port::new(tape.machine().store)?;
-    let access =
-        Access { port: port.folder().to_owned(), certificate: authority.certificate(), host_ports: tape.host_ports() };
+    let access = Access {
+        port: port.folder().to_owned(),
+        certificate: authority.certificate(),
+        host_ports: tape.host_ports(),
+        mode: tape.mode,
+        cut_releases: tape.cut_releases(),
+    };
     std::thread::scope(|scope| {
         let proxy = Proxy { tape, authority: &authority, port: &port, scope };
         let connection = |stream| {

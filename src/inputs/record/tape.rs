@@ -11,10 +11,10 @@ use reqwest::Method;
 use url::Url;
 
 use super::arrival::{Arrival, End, Start};
-use super::bodies;
+use super::bodies::Fetcher;
 use super::patience::{Abandoned, Patience};
 use super::recorder::Recorder;
-use super::response::{Asked, Response, mask_of};
+use super::response::{Asked, Made, Response, mask_of};
 use super::secrets::{STAND_IN_START, Secrets};
 use super::tokens::Service;
 use super::upstream::{Outgoing, is_loopback};
@@ -24,6 +24,7 @@ use crate::machine::Machine;
 use crate::machine::sandbox::HostPorts;
 use crate::platform::held;
 use crate::platform::http::server::Responder;
+use crate::platform::store::Digest;
 use crate::report::Problem;
 use crate::text;
 
@@ -33,9 +34,14 @@ const LARGEST_POLLED: u64 = 1 << 20;
 /// In a replay nothing changes, so such a step would never end.
 const MOST_REPEATS: u32 = 1000;
 
+/// Without it, conda's clients ask for the channel's whole list, which mlimg can cut.
+const INDEX_OF_SHARDS: &str = "/repodata_shards.msgpack.zst";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Recording,
+    /// The same, for a lock that will have its indexes cut.
+    Discovering,
     Replaying,
 }
 
@@ -47,6 +53,7 @@ enum Source {
 
 pub struct Tape<'a> {
     recorder: Recorder<'a>,
+    fetcher: Fetcher<'a>,
     pub mode: Mode,
     format: Format,
     known: BTreeMap<Asked, &'a Response>,
@@ -61,11 +68,18 @@ pub struct Tape<'a> {
 }
 
 impl<'a> Tape<'a> {
-    pub fn new(machine: &'a Machine<'a>, mode: Mode, format: Format, known: &'a [Response], secrets: Secrets) -> Self {
+    pub fn new(fetcher: Fetcher<'a>, mode: Mode, format: Format, known: &'a [Response], secrets: Secrets) -> Self {
         let usable = known.iter().filter(|response| mode == Mode::Replaying || !response.is_outage());
-        let realms = Mutex::default();
+        let recorder = Recorder {
+            machine: fetcher.machine,
+            secrets: Mutex::new(secrets),
+            realms: Mutex::default(),
+            patience: Patience::default(),
+            is_for_cutting: mode == Mode::Discovering,
+        };
         Self {
-            recorder: Recorder { machine, secrets: Mutex::new(secrets), realms, patience: Patience::default() },
+            recorder,
+            fetcher,
             mode,
             format,
             known: usable.map(|response| (response.request.without_tokens(), response)).collect(),
@@ -82,11 +96,20 @@ impl<'a> Tape<'a> {
 
     /// The ports on which the step's 127.0.0.1 is this machine's.
     pub(super) fn host_ports(&self) -> HostPorts {
-        if self.mode == Mode::Recording && self.machine().grants.host_network {
+        if self.mode != Mode::Replaying && self.machine().grants.host_network {
             return HostPorts::All;
         }
         let urls = self.known.keys().filter_map(|asked| asked.url.parse::<Url>().ok());
         HostPorts::Only(urls.filter(is_loopback).filter_map(|url| url.port_or_known_default()).collect::<BTreeSet<_>>())
+    }
+
+    /// The hashes of the apt release files that were cut from signed ones.
+    pub(super) fn cut_releases(&self) -> Vec<Digest> {
+        let signed = |response: &&Response| match response.made {
+            Some(Made::Page { signed, .. }) => signed,
+            _ => None,
+        };
+        self.known.values().filter_map(signed).collect()
     }
 
     pub(super) fn step_has_ended(&self, has_succeeded: bool) {
@@ -102,7 +125,11 @@ impl<'a> Tape<'a> {
                 End::Failed(..) => None,
             },
         };
-        held(&self.asked).values().filter_map(response).collect()
+        let mut all: Vec<_> = held(&self.asked).values().filter_map(response).collect();
+        // A made response may have answered several.
+        all.sort_by(|one, other| one.request.cmp(&other.request));
+        all.dedup();
+        all
     }
 
     /// Whether the step may do better if none of the known responses is used.
@@ -158,7 +185,7 @@ impl<'a> Tape<'a> {
             held(&self.recorder.secrets).add_token_of_path(token, mask_of(token));
         }
         let asked = Asked::of(request, url, &held(&self.recorder.secrets), self.format);
-        let source = self.source(scope, request, url, asked).and_then(|source| self.with_body(source, url));
+        let source = self.source(scope, request, url, asked).and_then(|source| self.with_body(source, request, url));
         let arrival = match source {
             Ok(Source::Server(arrival)) => arrival,
             Ok(Source::Known(response)) => return self.send_stored(request, &response, client),
@@ -202,10 +229,13 @@ impl<'a> Tape<'a> {
                 bail!(problem.hint("record it anew with `mlimg lock --upgrade`"));
             }
             (Some(source), Mode::Replaying) => Some(source),
-            (Some(source), Mode::Recording) => Some(source).filter(|source| !is_worth_asking_again(source, count)),
+            (Some(source), _) => Some(source).filter(|source| !is_worth_asking_again(source, count)),
         };
         let source = match usable {
             Some(source) => source,
+            None if self.mode == Mode::Discovering && url.path().ends_with(INDEX_OF_SHARDS) => {
+                Source::Known(Response::empty(asked.clone(), 404).into())
+            }
             None => Source::Server(self.record(scope, request, url, asked.clone())?),
         };
         all.insert(asked, (source.clone(), count));
@@ -216,20 +246,26 @@ impl<'a> Tape<'a> {
         // Whether uv sends a HEAD before a GET depends on which of its other requests was answered first.
         let is_head = asked.is_head();
         let whole = || self.known.get(&asked.as_get()).filter(|_| is_head);
-        let known = self.known.get(asked).or_else(whole)?;
+        let made = || asked.loosely().iter().filter_map(|loose| self.known.get(loose)).find(|it| it.made.is_some());
+        let known = self.known.get(asked).or_else(whole).or_else(made)?;
         self.may_be_outdated.store(true, Ordering::Relaxed);
         self.recorder.note_realm(known);
+        if known.made.is_some() {
+            return Some((*known).clone());
+        }
         Some(Response { request: asked.clone(), sha256: known.sha256.filter(|_| !is_head), ..(*known).clone() })
     }
 
     /// The step's own URL has what the lock hides, such as a token in its path.
-    fn with_body(&self, source: Source, url: &Url) -> Result<Source> {
+    fn with_body(&self, source: Source, request: &Request, url: &Url) -> Result<Source> {
         if let Source::Known(response) = &source {
+            if response.is_pack() {
+                self.machine().store.put(request.body.as_slice())?;
+            }
             let has_secret = held(&self.recorder.secrets).any_is_in(url.as_str());
             let url = if has_secret { &response.request.url } else { url.as_str() };
             // Recording anew would move every pin of the step, which only `--upgrade` may.
-            bodies::fetch(self.machine(), response, url)
-                .inspect_err(|_| self.may_be_outdated.store(false, Ordering::Relaxed))?;
+            self.fetcher.one(response, url).inspect_err(|_| self.may_be_outdated.store(false, Ordering::Relaxed))?;
         }
         Ok(source)
     }
@@ -288,6 +324,10 @@ impl<'a> Tape<'a> {
     }
 
     fn send_stored(&self, request: &Request, response: &Response, client: Responder) -> Result<()> {
+        if let Some(text) = response.page() {
+            let rest = |start: u64| Ok(&text.as_bytes()[start as usize..]);
+            return self.head_of(response, Some(text.len() as u64)).send(request, client, rest);
+        }
         let store = self.machine().store;
         let Some(blob) = response.blob().filter(|blob| response.is_success() || store.has(blob)) else {
             let length = if request.method == Method::HEAD { response.size } else { Some(0) };
@@ -306,7 +346,7 @@ impl<'a> Tape<'a> {
 fn is_worth_asking_again(source: &Source, count: u32) -> bool {
     let is_polled = |response: &Response| count > REPEATS_OF_POLLING && response.size < Some(LARGEST_POLLED);
     match source {
-        Source::Known(response) => is_polled(response),
+        Source::Known(response) => response.made.is_none() && is_polled(response),
         Source::Server(arrival) => match arrival.end() {
             None => false,
             Some(End::Failed(..)) => true,

@@ -21,7 +21,7 @@ struct Played {
 }
 
 fn play(machine: &Machine, mode: Mode, known: &[Response], secrets: Secrets, urls: &[String]) -> Played {
-    let tape = Tape::new(machine, mode, Format::NEWEST, known, secrets);
+    let tape = Tape::new(super::Fetcher { machine, layers: &[] }, mode, Format::NEWEST, known, secrets);
     let requests: String = urls.iter().map(|url| format!("GET {url} HTTP/1.1\r\n\r\n")).collect();
     let replies = std::thread::scope(|scope| {
         let answer = |request, client| {

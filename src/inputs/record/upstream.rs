@@ -106,6 +106,12 @@ fn logins_for(machine: &Machine, url: &WebUrl) -> Result<Logins> {
     Ok(if is_index { Logins::Lent } else { Logins::Withheld })
 }
 
+/// Whether this machine adds a login of its own to a step's request for `url`.
+pub fn is_lent_a_login(machine: &Machine, url: &str) -> Result<bool> {
+    let url = WebUrl::foreign(&on_own_index(machine, &url.parse()?)?)?;
+    Ok(http::login_for(&machine.http.mirrored(&url)?).is_some() && logins_for(machine, &url)? == Logins::Lent)
+}
+
 /// What is asked of the public Python index goes to this machine's, if it names one.
 fn on_own_index(machine: &Machine, url: &Url) -> Result<String> {
     static INDEXES: OnceLock<Option<(Url, Url)>> = OnceLock::new();

@@ -12,9 +12,9 @@ use crate::oci::image::blobs_of;
 use crate::platform::held;
 use crate::platform::store::{Digest, SharedResults, Store, Supplier};
 
-/// Results that are a layer, which may go into the pushed image without being downloaded.
-const LAYERS: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "model", "shards", "wheels", "zstd"];
-const OTHERS: &[&str] = &["backend", "interpreter", "listing", "outline", "python", "responses", "step"];
+/// Results whose blobs are downloaded only when they are read. A layer may go into the pushed image without that.
+const LAZY: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "model", "responses", "shards", "wheels", "zstd"];
+const OTHERS: &[&str] = &["backend", "interpreter", "listing", "outline", "python", "step"];
 
 pub struct Cache {
     repository: Destination,
@@ -37,7 +37,7 @@ impl Cache {
     }
 
     fn tag(&self, kind: &str, key: &Digest) -> Option<String> {
-        (LAYERS.contains(&kind) || OTHERS.contains(&kind)).then(|| format!("{}-{kind}-{}", self.prefix, key.hex()))
+        (LAZY.contains(&kind) || OTHERS.contains(&kind)).then(|| format!("{}-{kind}-{}", self.prefix, key.hex()))
     }
 
     fn read(&self, store: &Store, kind: &str, tag: &str) -> Result<Option<Vec<u8>>> {
@@ -47,7 +47,7 @@ impl Cache {
             let blobs = blobs_of(&manifest)?;
             let [_config, value, named @ ..] = blobs.as_slice() else { bail!("it holds no result") };
             for blob in named {
-                if LAYERS.contains(&kind) && endpoint.has(&format!("blobs/{}", blob.digest))? {
+                if LAZY.contains(&kind) && endpoint.has(&format!("blobs/{}", blob.digest))? {
                     store.defer(*blob, endpoint.clone())
                 } else {
                     endpoint.supply(store, blob)?

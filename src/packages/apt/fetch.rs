@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
+use serde::{Deserialize, Serialize};
 
 use super::plan::{Archive, Deb, Plan, Role};
 use super::sources::SourceFiles;
@@ -16,19 +17,39 @@ use crate::machine::sandbox::Job;
 use crate::oci::image::Platform;
 use crate::oci::layer::{Layer, Tree};
 use crate::platform::http::{Download, Http, successful};
-use crate::platform::store::PARALLEL_TRANSFERS;
+use crate::platform::store::{Blob, PARALLEL_TRANSFERS};
 use crate::platform::{WebUrl, parallel};
 use crate::report::Problem;
 
 /// Brings the plan's packages into the store. `layers` and `tree` are the base's.
 pub fn fetch(machine: &Machine, plan: &Plan, layers: &[Layer], tree: &Tree) -> Result<()> {
     let missing: Vec<_> = plan.packages.iter().filter(|deb| !machine.store.has(&deb.blob())).collect();
-    let files = [SourceFiles::of_image(machine, tree)?, SourceFiles::of_host(&machine.http)];
-    let finder = Finder { machine, layers, files, base_config: OnceLock::new() };
+    let finder = Finder::new(machine, layers, tree)?;
     parallel::map(PARALLEL_TRANSFERS, &missing, |deb| {
         finder.fetch(deb, plan.snapshot.as_deref()).with_context(|| format!("cannot get {} {}", deb.name, deb.version))
     })?;
     Ok(())
+}
+
+/// Where a deb is once it has left its archive's pool.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InSnapshot {
+    pub role: Role,
+    /// When the archive had it.
+    pub time: String,
+    /// Below the archive's root.
+    pub file: String,
+}
+
+/// `layers` are those of an image whose apt may know the service.
+pub fn fetch_from_snapshot(machine: &Machine, layers: &[Layer], place: &InSnapshot, blob: Blob) -> Result<()> {
+    let InSnapshot { role, time, file } = place;
+    let finder = Finder::new(machine, layers, &Tree::of(machine.store, layers, machine.workers)?)?;
+    let archive = finder.snapshot(*role, time);
+    let archive = archive.with_context(|| format!("no snapshot service is known; set `{role}` under [snapshots]"))?;
+    let url = archive.below(&utf8_percent_encode(file, ESCAPED).to_string())?;
+    let download = Download { label: &url.file_name(), digest: Some(blob.digest), size: Some(blob.size) };
+    download.run(machine.store, |headers| successful(machine.http.get_patiently(&url, headers)?, &url)).map(drop)
 }
 
 pub fn download(machine: &Machine, deb: &Deb, archive: &WebUrl) -> Result<()> {
@@ -67,7 +88,11 @@ struct Finder<'a> {
     base_config: OnceLock<String>,
 }
 
-impl Finder<'_> {
+impl<'a> Finder<'a> {
+    fn new(machine: &'a Machine<'a>, layers: &'a [Layer], tree: &Tree) -> Result<Self> {
+        let files = [SourceFiles::of_image(machine, tree)?, SourceFiles::of_host(&machine.http)];
+        Ok(Self { machine, layers, files, base_config: OnceLock::new() })
+    }
     fn fetch(&self, deb: &Deb, snapshot: Option<&str>) -> Result<()> {
         self.machine.http.require_network()?;
         let mut failures = Vec::new();

@@ -11,9 +11,9 @@ mod sources;
 mod status;
 
 pub use bootstrap::{bootstrap, solve_bootstrap};
-pub use fetch::fetch;
+pub use fetch::{InSnapshot, fetch, fetch_from_snapshot};
 pub use install::install;
-pub use plan::{Plan, PlanKey, Wanted};
+pub use plan::{Plan, PlanKey, Role, Wanted, now_as_snapshot};
 pub use release::{Release, base_sources};
 pub use solve::{Request, solve};
 #[cfg(test)]

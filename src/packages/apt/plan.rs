@@ -128,7 +128,21 @@ pub enum Role {
     UbuntuPorts,
 }
 
+/// As the snapshot services spell a time.
+pub fn now_as_snapshot() -> String {
+    jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string()
+}
+
 impl Role {
+    /// By the `Origin` and `Label` of an archive's release file.
+    pub fn claimed_by(origin: &str, label: Option<&str>) -> Option<Self> {
+        match origin {
+            "Debian" if label == Some("Debian-Security") => Some(Self::DebianSecurity),
+            "Debian" | "Debian Backports" => Some(Self::Debian),
+            "Ubuntu" => Some(Self::Ubuntu),
+            _ => None,
+        }
+    }
     /// Itself, and then any other that may have its packages. Which of Ubuntu's two has Arm differs by release.
     pub(super) fn or_else(self) -> Vec<Self> {
         match self {

@@ -40,10 +40,8 @@ fn by_origin(machine: &Machine, source: &Source) -> Source {
     let field = |name| release.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
     let role = match field("Origin:") {
         None => source.role,
-        Some("Debian") if field("Label:") == Some("Debian-Security") => Some(Role::DebianSecurity),
-        Some("Debian" | "Debian Backports") => Some(Role::Debian),
-        Some("Ubuntu") => source.role.filter(|role| *role == Role::UbuntuPorts).or(Some(Role::Ubuntu)),
-        Some(_) => None,
+        Some("Ubuntu") if source.role == Some(Role::UbuntuPorts) => source.role,
+        Some(origin) => Role::claimed_by(origin, field("Label:")),
     };
     Source { role, ..source.clone() }
 }

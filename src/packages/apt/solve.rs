@@ -78,7 +78,7 @@ pub fn solve(machine: &Machine, layers: &[Layer], request: &Request) -> Result<P
     // apt sometimes removes a package only to install it again later.
     plan.removed.retain(|name, _| !plan.packages.iter().any(|deb| deb.name == *name));
     explain(machine, &mut plan.packages)?;
-    plan.snapshot = Some(jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string());
+    plan.snapshot = Some(super::plan::now_as_snapshot());
     Ok(plan)
 }
 

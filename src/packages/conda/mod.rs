@@ -16,6 +16,7 @@ pub use environment::{Environment, Spec};
 pub use install::layer;
 pub use layout::settle;
 pub use plan::{Pin, Plan, fetch_all};
+pub use repodata::each_record;
 #[cfg(test)]
 pub use repodata::read_any as read_any_repodata;
 pub use solve::{Request, installed_in, pinned_in, solve, subdir};

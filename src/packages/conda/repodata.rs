@@ -64,15 +64,23 @@ impl Repodata {
 
     /// `file` is an empty one, for the index.
     fn read(content: impl Read, url: &WebUrl, channel: &Channel, subdir: &str, file: File) -> Result<Self> {
-        let mut index = Index { lines: BufWriter::new(file), length: 0, places: HashMap::new(), base_url: None };
-        serde_json::Deserializer::from_reader(content)
-            .deserialize_map(Table { index: &mut index, level: Level::Document })?;
+        let mut lines = BufWriter::new(file);
+        let mut length = 0;
+        let mut places = HashMap::<_, Vec<_>>::new();
+        let base_url = each_record(content, &mut |file, record| {
+            let line = format!("{file} {record}");
+            lines.write_all(line.as_bytes())?;
+            let name = file.rsplitn(3, '-').last().unwrap_or_default().to_lowercase();
+            places.entry(name).or_default().push((length, line.len()));
+            length += line.len() as u64;
+            Ok(())
+        })?;
         Ok(Self {
             channel: channel.clone(),
             subdir: subdir.to_owned(),
-            base_url: index.base_url.map(|text| WebUrl::foreign(url.url().join(&text)?.as_str())).transpose()?,
-            file: index.lines.into_inner()?,
-            places: index.places,
+            base_url: base_url.map(|text| WebUrl::foreign(url.url().join(&text)?.as_str())).transpose()?,
+            file: lines.into_inner()?,
+            places,
         })
     }
 
@@ -96,11 +104,20 @@ impl Repodata {
     }
 }
 
-struct Index {
-    lines: BufWriter<File>,
-    length: u64,
+/// Takes a file's name and its record.
+type Visit<'v> = &'v mut dyn FnMut(&str, &RawValue) -> std::io::Result<()>;
+
+/// Reads a list without keeping it. Returns its `base_url`.
+pub fn each_record(content: impl Read, visit: Visit) -> Result<Option<String>> {
+    let mut index = Index { visit, base_url: None };
+    serde_json::Deserializer::from_reader(content)
+        .deserialize_map(Table { index: &mut index, level: Level::Document })?;
+    Ok(index.base_url)
+}
+
+struct Index<'v> {
+    visit: Visit<'v>,
     base_url: Option<String>,
-    places: HashMap<String, Vec<(u64, usize)>>,
 }
 
 #[derive(serde::Deserialize)]
@@ -117,12 +134,12 @@ enum Level {
     Packages(&'static str),
 }
 
-struct Table<'a> {
-    index: &'a mut Index,
+struct Table<'a, 'v> {
+    index: &'a mut Index<'v>,
     level: Level,
 }
 
-impl<'de> DeserializeSeed<'de> for Table<'_> {
+impl<'de> DeserializeSeed<'de> for Table<'_, '_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -130,7 +147,7 @@ impl<'de> DeserializeSeed<'de> for Table<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Table<'_> {
+impl<'de> Visitor<'de> for Table<'_, '_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -151,11 +168,8 @@ impl<'de> Visitor<'de> for Table<'_> {
                 }
                 (Level::Document | Level::Kinds, _) => drop(map.next_value::<IgnoredAny>()?),
                 (Level::Packages(ending), file) => {
-                    let line = format!("{file}{ending} {}", map.next_value::<Box<RawValue>>()?);
-                    index.lines.write_all(line.as_bytes()).map_err(A::Error::custom)?;
-                    let name = file.rsplitn(3, '-').last().unwrap_or_default().to_lowercase();
-                    index.places.entry(name).or_default().push((index.length, line.len()));
-                    index.length += line.len() as u64;
+                    let record = map.next_value::<Box<RawValue>>()?;
+                    (index.visit)(&format!("{file}{ending}"), &record).map_err(A::Error::custom)?;
                 }
             }
         }

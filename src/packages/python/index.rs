@@ -228,8 +228,7 @@ fn local_files(place: &Path, listing: &Listing) -> Result<Vec<PackageFile>> {
 
 fn on_page(body: &[u8], page: Url, listing: &Listing) -> Result<Vec<PackageFile>> {
     let body = String::from_utf8_lossy(body);
-    let (rows, base) = if body.trim_start().starts_with('{') { (json_rows(&body)?, None) } else { html_rows(&body)? };
-    let base = base.and_then(|base| page.join(&base).ok()).unwrap_or(page.clone());
+    let (rows, base) = rows_on(&body, &page)?;
     let offer = |row: Row| {
         let url = base.join(&row.url).ok()?;
         let is_local = page.scheme() == "file" && url.scheme() == "file";
@@ -240,32 +239,52 @@ fn on_page(body: &[u8], page: Url, listing: &Listing) -> Result<Vec<PackageFile>
         };
         // A build could not ask a local page where a file is.
         let offer = PackageFile::new(link, if page.scheme() == "file" { Listing::Direct } else { listing.clone() })?;
-        let is_set = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
+        let (is_yanked, has_sidecar) = (row.is_yanked(), row.has_sidecar());
         Some(PackageFile {
             sha256: row.hashes["sha256"].as_str().and_then(|hex| hex.parse().ok()).or(offer.sha256),
             size: row.size,
             requires_python: row.requires_python,
             uploaded: row.upload_time.and_then(|time| time.parse().ok()),
-            is_yanked: is_set(&row.yanked),
-            has_sidecar: is_set(&row.core_metadata) || is_set(&row.dist_info_metadata),
+            is_yanked,
+            has_sidecar,
             ..offer
         })
     };
     Ok(rows.into_iter().filter_map(offer).collect())
 }
 
+/// Those of the page at `url`, in JSON or HTML, and the address at which their links start.
+pub fn rows_on(body: &str, url: &Url) -> Result<(Vec<Row>, Url)> {
+    let (rows, base) = if body.trim_start().starts_with('{') { (json_rows(body)?, None) } else { html_rows(body)? };
+    Ok((rows, base.and_then(|base| url.join(&base).ok()).unwrap_or(url.clone())))
+}
+
 /// A file's entry in the JSON form of the simple API.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct Row {
-    url: String,
+pub struct Row {
+    pub url: String,
     hashes: Value,
     size: Option<u64>,
-    requires_python: Option<String>,
-    upload_time: Option<String>,
+    pub requires_python: Option<String>,
+    pub upload_time: Option<String>,
     yanked: Value,
     core_metadata: Value,
     dist_info_metadata: Value,
+}
+
+fn is_set(value: &Value) -> bool {
+    !matches!(value, Value::Null | Value::Bool(false))
+}
+
+impl Row {
+    pub fn is_yanked(&self) -> bool {
+        is_set(&self.yanked)
+    }
+
+    fn has_sidecar(&self) -> bool {
+        is_set(&self.core_metadata) || is_set(&self.dist_info_metadata)
+    }
 }
 
 fn json_rows(body: &str) -> Result<Vec<Row>> {

@@ -53,6 +53,10 @@ pub struct Plan {
 pub struct Pin {
     pub name: PackageName,
     pub version: Version,
+    /// What the requirements ask of it. Nothing reads this. It is next to the version so that git reports a conflict
+    /// if one branch moves the package while another narrows what it may be.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub allowed: Option<String>,
     /// Empty for a folder of a source, whose tree the hash is then of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub file: String,
@@ -105,6 +109,7 @@ impl Pin {
         Self {
             name,
             version,
+            allowed: None,
             file,
             sha256: blob.digest,
             size: blob.size,

@@ -87,9 +87,16 @@ pub(super) fn read_without(
 }
 
 pub fn is_lock(path: &Path) -> bool {
-    let mut start = [0; 32];
-    path.extension().is_some_and(|extension| extension == "lock")
-        && path.is_file()
-        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && String::from_utf8_lossy(&start).contains("Written by `mlimg lock`")
+    let has_the_mark = |file: &Path| {
+        let mut start = [0; 32];
+        file.is_file()
+            && std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && String::from_utf8_lossy(&start).contains("Written by `mlimg lock`")
+    };
+    match path.extension().and_then(|ending| ending.to_str()) {
+        Some("lock") => has_the_mark(path),
+        // The folder beside a Dockerfile's.
+        Some("files") => has_the_mark(&path.join(".gitattributes")),
+        _ => false,
+    }
 }

@@ -5,7 +5,7 @@ mod checkout;
 mod dockerignore;
 mod files;
 mod git;
-mod git_command;
+pub mod git_command;
 mod history;
 mod lfs;
 mod local;

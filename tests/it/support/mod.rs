@@ -7,6 +7,7 @@ pub mod gpu;
 pub mod hub;
 pub mod images;
 pub mod servers;
+pub mod upstream;
 pub mod wheels;
 
 use std::fs;
@@ -163,9 +164,10 @@ impl Project {
         self.manifest(base, &format!("[pip]\nno-index = true\nfind-links = [\"wheels\"]\n{rest}"));
     }
 
-    /// Makes `app.lock` say that it is of the first release.
+    /// Makes `app.lock` say that it is of the first release. It stays fresh only if `[pip]` lists no requirement.
     pub fn downgrade_to_version_1(&self) {
-        self.shell(r"sed -i -E 's/^(version|format) = 3$/\1 = 1/; /^\[manifest.parts\]/,/^$/d' app.lock").ok();
+        let newer = r"/^\[+manifest\.(parts|requirement)\]/,/^$/d; /^allowed = /d";
+        self.shell(&format!(r"sed -i -E 's/^(version|format) = 3$/\1 = 1/; {newer}' app.lock")).ok();
     }
 
     /// Puts uv into `folder`, where a user who cannot install it finds it beside mlimg.

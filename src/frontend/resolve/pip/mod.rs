@@ -227,6 +227,7 @@ impl<'a> Context<'a> {
                 replaces: base.staying.get(name).or(base.removed.get(name)).map(|installed| installed.version()),
                 late: matches!(&offer.listing, Listing::Project(Place::Source(source, _)) if self.lock.sources[source].own_code) || for_steps.as_ref().map_or(all.contains_key(name) && !of_early.contains_key(name), |seen| !seen.contains_key(name)),
                 required_by: all.get(name).into_iter().flat_map(|reason| reason.required_by.clone()).collect(),
+                allowed: all.get(name).map(|reason| text::join(&reason.wishes, " ")).filter(|wishes| !wishes.is_empty()),
                 license: chosen.metadata.licences.clone(),
 ..self.pin(offer)?
             });

@@ -34,6 +34,8 @@ pub struct Reason {
     /// The shortest way from the user's own line, such as `manifest -> a 1.0 -> b>=2`.
     pub chain: String,
     pub required_by: BTreeSet<String>,
+    /// The extras and versions that are asked of it, as in `[cli]>=2`.
+    pub wishes: BTreeSet<String>,
     /// A file that a package's metadata names in place of a version.
     pub wants_link: Option<String>,
     /// A requirement that names a pre-release of it, and whose that is.
@@ -51,11 +53,14 @@ pub fn reasons(solution: &Solution, roots: &[&Line], markers: &MarkerEnvironment
         let new = || Reason {
             chain: format!("{way} -> {}", requirement.bare()),
             required_by: BTreeSet::new(),
+            wishes: BTreeSet::new(),
             wants_link: None,
             names_prerelease: None,
         };
         let reason = reasons.entry(name.clone()).or_insert_with(new);
         reason.wants_link = requirement.declared_link.clone().or(reason.wants_link.take());
+        let wish = requirement.bare().split_off(name.as_ref().len());
+        reason.wishes.extend(Some(wish).filter(|wish| !wish.is_empty()));
         if requirement.names_prerelease() {
             reason.names_prerelease.get_or_insert_with(|| format!("{by} asks for {}", requirement.bare()));
         }
