@@ -40,12 +40,16 @@ fn conda_packages(project: &Project, version: &str) {
     let list = project.path("channel/noarch/repodata.json");
     let mut all: Value = serde_json::from_slice(&std::fs::read(&list).unwrap_or_default()).unwrap_or_default();
     for (name, depends) in [("c", json!(["d"])), ("d", json!([])), ("unused", json!([]))] {
-        let record = json!({"name": name, "version": version, "build": "0", "build_number": 0, "depends": depends});
+        let mut record = json!({"name": name, "version": version, "build": "0", "build_number": 0, "depends": depends});
         project.write("c/info/index.json", record.to_string());
         project.write("c/info/files", format!("share/{name}"));
         project.write(&format!("c/share/{name}"), version);
         let file = format!("{name}-{version}-0.tar.bz2");
         project.shell(&format!("mkdir -p channel/noarch; tar -cjf channel/noarch/{file} -C c info share/{name}")).ok();
+        let bytes = std::fs::read(project.path("channel/noarch").join(&file)).unwrap();
+        record["subdir"] = "noarch".into();
+        record["sha256"] = sha256(&bytes).into();
+        record["size"] = bytes.len().into();
         all["packages"][file] = record;
     }
     std::fs::write(list, all.to_string()).unwrap();
@@ -192,12 +196,10 @@ fn dnf() {
     release(&project, "1");
     let digest =
         build(&project, "RUN dnf install -y --releasever 1 --nogpgcheck --repofrompath own,https://web.test/rpm tool");
+    let count = "python3 -c 'import rpm; print(len(list(rpm.ts().dbMatch())))'";
+    assert_eq!(project.inside(&format!("cat /opt/tool /opt/part; {count}")), "1\n1\n2");
     release(&project, "2");
     assert_eq!(build_in_a_clone(&mut project, "").ok(), digest);
-    assert_eq!(
-        project.shell("cd clone; $MLIMG run -- sh -c 'cat /opt/tool /opt/part; rpm -q tool'").ok(),
-        "1\n1\ntool-1-1.noarch"
-    );
 }
 
 #[test]

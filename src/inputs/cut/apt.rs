@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::io::BufRead;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 
@@ -25,6 +26,9 @@ const OF_RELEASE: &str = "Origin Label Suite Version Codename Date Architectures
 /// Those of a package by which apt chooses and orders, or tells one build of a version from another.
 const OF_PACKAGE: &str = "Architecture Multi-Arch Source Essential Important Protected Priority Section \
                           Installed-Size Pre-Depends Depends Recommends Suggests Conflicts Breaks Replaces Provides";
+
+/// The same for each cut of one command, so that a step which is proven stays so when another is cut anew.
+static NOW: LazyLock<String> = LazyLock::new(now_as_snapshot);
 
 fn is_release(url: &str) -> bool {
     url.ends_with("/InRelease") || url.ends_with("/Release")
@@ -148,7 +152,7 @@ fn cut_list(cutting: &mut Cutting, list: &Download, url: &str, role: Option<Role
             if !downloads.is_empty() || cutting.mentioned.contains(name) {
                 let mut package = package_of(stanza.trim_start(), name, &address);
                 package.index = Some(url.to_owned());
-                package.seen = role.filter(|_| !downloads.is_empty()).map(|_| now_as_snapshot());
+                package.seen = role.filter(|_| !downloads.is_empty()).map(|_| NOW.clone());
                 downloads.iter().for_each(|download| cutting.replace(download));
                 cutting.add(package, downloads.first());
             }

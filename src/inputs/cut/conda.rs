@@ -9,12 +9,13 @@ use url::Url;
 use super::downloads::{Cutting, Download};
 use super::page::{absent, page};
 use super::recorded::{Index, Kind, Package, file_name, folder_of, unescaped};
-use crate::inputs::record::{Asked, Response};
+use crate::inputs::record::{Asked, Response, ZSTD};
 use crate::packages::conda::each_record;
 
 const LIST: &str = "repodata.json";
-const OTHER_FORMS: [&str; 7] = [
-    "repodata.json.zst",
+/// Some clients take for granted that conda-forge has this one.
+const IN_ZSTD: &str = "repodata.json.zst";
+const OTHER_FORMS: [&str; 6] = [
     "repodata.json.bz2",
     "current_repodata.json",
     "current_repodata.json.zst",
@@ -24,7 +25,7 @@ const OTHER_FORMS: [&str; 7] = [
 ];
 
 fn is_form(name: &str) -> bool {
-    name == LIST || OTHER_FORMS.contains(&name)
+    [LIST, IN_ZSTD].contains(&name) || OTHER_FORMS.contains(&name)
 }
 
 pub fn cut(cutting: &mut Cutting) -> Result<()> {
@@ -84,5 +85,7 @@ pub fn pages(index: &Index, packages: &[&Package]) -> Vec<Response> {
         list[section][file] = serde_json::from_str(&package.entry).unwrap_or_default();
     }
     let others = OTHER_FORMS.map(|name| absent(&format!("{folder}{name}")));
-    others.into_iter().chain([page(Asked::get(&index.url), "application/json", list.to_string())]).collect()
+    let forms = [(LIST, "application/json"), (IN_ZSTD, ZSTD)];
+    let forms = forms.map(|(name, kind)| page(Asked::get(&format!("{folder}{name}")), kind, list.to_string()));
+    others.into_iter().chain(forms).collect()
 }

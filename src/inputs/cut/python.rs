@@ -19,6 +19,9 @@ const OF_RELEASE: [&str; 7] =
     ["name", "version", "summary", "requires_dist", "requires_python", "yanked", "yanked_reason"];
 const OF_ITS_FILES: [&str; 5] = ["packagetype", "requires_python", "upload_time_iso_8601", "yanked", "yanked_reason"];
 
+/// Such as numpy, which a build may want in another version than the image has.
+const LARGEST_TOOL: u64 = 20 << 20;
+
 /// A file whose entry a client has acted on.
 struct Candidate<'a> {
     package: Package,
@@ -41,10 +44,20 @@ pub fn cut(cutting: &mut Cutting) -> Result<()> {
     }
     let installed = installed_in(cutting.paths);
     let is_installed = |it: &Candidate| installed.contains(&(it.package.name.clone(), it.package.version.clone()));
+    let wheels = own.values().filter(|it| it.url().ends_with(".whl")).filter_map(|it| Package::at(it.url()));
+    let wheels: BTreeSet<_> = wheels.map(|package| package.name).collect();
+    // A new environment has pip and setuptools from its Python.
+    let has_built =
+        installed.iter().any(|(name, _)| !wheels.contains(name) && !["pip", "setuptools"].contains(&&**name));
     for candidate in &candidates {
         let rivals = || candidates.iter().filter(|other| other.package.name == candidate.package.name);
         let is_taken = match candidate.file {
-            Some(_) => is_installed(candidate) || !rivals().any(|other| other.file.is_some() && is_installed(other)),
+            Some(file) => {
+                let mut fetched = rivals().filter(|other| other.file.is_some());
+                let may_be_a_tool =
+                    has_built && fetched.clone().count() == 2 && file.response.size < Some(LARGEST_TOOL);
+                is_installed(candidate) || may_be_a_tool || !fetched.any(is_installed)
+            }
             None => rivals().all(|other| other.file.is_none()),
         };
         let is_kept = is_taken || cutting.depth > Depth::Taken;

@@ -19,7 +19,7 @@ mod wire;
 
 pub use bodies::{Fetcher, share};
 pub use clients::settings_files;
-pub use response::{Asked, Made, Response, is_signature};
+pub use response::{Asked, Made, Response, ZSTD, is_signature};
 pub use secrets::{STAND_IN_START, Secrets, stand_in};
 pub use server::{Access, serve};
 pub use tape::{Mode, Tape};

@@ -29,6 +29,9 @@ const HIDDEN: &str = "hidden-";
 /// The Hub sends this header, and mlimg gives it to a pack of git's.
 pub const COMMIT: &str = "x-repo-commit";
 
+/// A made page of this type is compressed as it is sent.
+pub const ZSTD: &str = "application/zstd";
+
 /// All of a request that decides its answer.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]

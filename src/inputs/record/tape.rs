@@ -14,7 +14,7 @@ use super::arrival::{Arrival, End, Start};
 use super::bodies::Fetcher;
 use super::patience::{Abandoned, Patience};
 use super::recorder::Recorder;
-use super::response::{Asked, Made, Response, mask_of};
+use super::response::{Asked, Made, Response, ZSTD, mask_of};
 use super::secrets::{STAND_IN_START, Secrets};
 use super::tokens::Service;
 use super::upstream::{Outgoing, is_loopback};
@@ -325,8 +325,10 @@ impl<'a> Tape<'a> {
 
     fn send_stored(&self, request: &Request, response: &Response, client: Responder) -> Result<()> {
         if let Some(text) = response.page() {
-            let rest = |start: u64| Ok(&text.as_bytes()[start as usize..]);
-            return self.head_of(response, Some(text.len() as u64)).send(request, client, rest);
+            let is_compressed = response.headers.get("content-type").is_some_and(|kind| kind == ZSTD);
+            let bytes = if is_compressed { zstd::encode_all(text.as_bytes(), 1)? } else { text.into() };
+            let rest = |start: u64| Ok(&bytes[start as usize..]);
+            return self.head_of(response, Some(bytes.len() as u64)).send(request, client, rest);
         }
         let store = self.machine().store;
         let Some(blob) = response.blob().filter(|blob| response.is_success() || store.has(blob)) else {
