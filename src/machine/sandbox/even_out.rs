@@ -18,13 +18,20 @@ pub fn even_out(path: &Path, dates: Option<&Dates>) -> io::Result<Option<Vec<u8>
         (_, Some(dates)) if name.ends_with(".pyc") => &|bytes| bytecode::date(path, bytes, dates),
         (_, None) if name.ends_with(".pyc") => &|bytes| bytecode::date_at_epoch(path, bytes),
         ("index", _) if path.iter().any(|part| part == ".git") => &|bytes| git_index(bytes),
-        ("history", _) if path.ends_with("conda-meta/history") => &|bytes| conda_history(bytes),
+        ("history", None) if path.ends_with("conda-meta/history") => &|bytes| conda_history(bytes),
+        ("history", Some(_)) if path.ends_with("conda-meta/history") => {
+            &|bytes| conda_history(bytes).map(|()| sort_linked_packages(bytes))
+        }
         ("RECORD", _) => &without_uv_cache,
         ("urls.txt", Some(_)) if path.iter().any(|part| part == "pkgs") => &|bytes| sorted_lines(bytes),
         (_, Some(_)) if sqlite::is_of_rpm(name, "-wal") => &|bytes| sqlite::empty_if_spent(path, bytes),
         // SQLite makes this index of the log again.
         (_, Some(_)) if sqlite::is_of_rpm(name, "-shm") => &|bytes| {
             bytes.fill(0);
+            Some(())
+        },
+        ("created_at", Some(_)) if path.ends_with("conda-meta/created_at") => &|bytes| {
+            *bytes = b"2000-01-01T00:00:00+00:00".into();
             Some(())
         },
         ("cacerts", Some(_)) => &|bytes| java_trust_store(bytes),
@@ -40,6 +47,15 @@ fn conda_history(bytes: &mut [u8]) -> Option<()> {
         line[4..23].copy_from_slice(b"2000-01-01 00:00:00");
     }
     Some(())
+}
+
+/// micromamba lists a transaction's packages in an order that follows from the rest of their channel.
+fn sort_linked_packages(history: &mut Vec<u8>) {
+    let mut lines: Vec<_> = history.split_inclusive(|byte| *byte == b'\n').collect();
+    for run in lines.chunk_by_mut(|one, next| one[0] == next[0] && b"+-".contains(&one[0])) {
+        run.sort();
+    }
+    *history = lines.concat();
 }
 
 /// micromamba adds each package as its download ends.
