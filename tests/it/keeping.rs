@@ -6,10 +6,10 @@ use crate::need;
 use crate::support::Project;
 use crate::support::servers::{Registry, Response, Server, web};
 
-/// It never gives the same answer twice.
+/// It never gives the same answer twice, and each is too long for a lock to carry.
 fn moving(project: &Project) -> Server {
     let count = AtomicUsize::new(0);
-    web(project, move |_| Response::new(200, count.fetch_add(1, Ordering::Relaxed).to_string()))
+    web(project, move |_| Response::new(200, count.fetch_add(1, Ordering::Relaxed).to_string() + &"\n".repeat(1 << 18)))
 }
 
 #[test]

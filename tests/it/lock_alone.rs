@@ -27,6 +27,9 @@ fn a_moving_script_and_random_files_are_carried_and_no_copy_sees_them() {
 
     project.write("web/install.sh", "echo two >/version");
     assert_eq!(build_in_a_clone(&mut project, "base").ok(), built.stdout);
+    project.mlimg("bundle Dockerfile -o app.bundle").ok();
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build --bundle app.bundle").ok(), built.stdout);
     project.mlimg("outdated Dockerfile").exits(1).says(&["~ download http://web.test/install.sh"]);
     project.shell("echo >>$(grep -l 'echo one' Dockerfile.lock.files/*)").ok();
     project.mlimg("build Dockerfile --locked").exits(2).says(&["is not as mlimg wrote it"]);

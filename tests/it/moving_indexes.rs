@@ -1,6 +1,6 @@
 //! Real clients, locked against servers that then move on. The lock alone gives the same digest.
 //!
-//! `scripts/lock-alone` runs the tests that are ignored, whose bases take minutes to make.
+//! `scripts/long-tests` runs the tests that are ignored, whose bases take minutes to make.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -93,7 +93,7 @@ RUN npm install --registry https://web.test/npm/ n"#
     let look = "env/bin/python -c 'import a, b'; git -C tool fsck; git -C tool status -s; git -C shallow describe
         cat script tool/version /small conda/share/c; ls node_modules; wc -c <part";
     assert_eq!(project.inside(look), "v1\n11\n1\n1m\nn\n4");
-    assert_eq!(project.mlimg("inspect --why small").ok(), "the step 6-run -> small 1");
+    assert_eq!(project.mlimg("inspect --why small").ok(), "the apt lists of the step 5-run -> small 1");
 
     release(&project, "2");
     // The server now packs the same objects otherwise, and has another tag for the locked commit.
@@ -154,13 +154,13 @@ fn with_apt(mut project: Project) {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn apt_2_with_gpgv() {
     with_apt(with_base(""));
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn apt_3_with_sqv() {
     let project = Project::new();
     project.write("app.toml", "base = { bootstrap = true, suite = 'trixie' }");
@@ -170,7 +170,7 @@ fn apt_3_with_sqv() {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn dnf() {
     need!("createrepo_c");
     let mut project = with_base("[apt]\npackages = ['dnf', 'ca-certificates']");
@@ -203,7 +203,7 @@ fn dnf() {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn conda() {
     let mut project = with_base("[conda]\npackages = ['conda']");
     let _upstream = Upstream::start(&project);
@@ -214,7 +214,7 @@ fn conda() {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn poetry_and_a_candidate_that_pip_rejects() {
     let mut project = with_base("[apt]\npackages = ['python3-venv']\n[pip]\npackages = ['poetry']");
     let upstream = Upstream::start(&project);
@@ -236,7 +236,7 @@ fn poetry_and_a_candidate_that_pip_rejects() {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn the_hubs_client() {
     let mut project = with_base("[pip]\npackages = ['huggingface-hub']");
     let head = Arc::new(AtomicUsize::new(1));
@@ -265,7 +265,7 @@ fn the_hubs_client() {
 }
 
 #[test]
-#[ignore = "scripts/lock-alone runs it"]
+#[ignore = "scripts/long-tests runs it"]
 fn the_machines_id_and_javas_trust_store_repeat() {
     let project = with_base("");
     project.shell("cp /etc/apt/sources.list.d/debian.sources .").ok();

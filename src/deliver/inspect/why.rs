@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::{Result, bail};
 
 use crate::documents::installed::Contents;
-use crate::inputs::cut::Package;
+use crate::inputs::cut::{Kind, Package};
 use crate::packages::python::PackageName;
 use crate::report::Problem;
 use crate::text;
@@ -52,8 +52,11 @@ pub fn why(contents: &Contents, name: &str) -> Result<Vec<Vec<String>>> {
                 || contents.conda.keys().any(|[other, ..]| *other == package.name)
                 || contents.other_packages.iter().any(|other| other.name == package.name)
         };
-        let chain =
-            |package: Package| vec![format!("the step {}", step.name), format!("{} {}", package.name, package.version)];
+        let chain = |package: Package| {
+            // A deb is pinned with the step that fetched its list, and a later one may have installed it.
+            let source = if package.kind == Kind::Apt { "the apt lists of the step" } else { "the step" };
+            vec![format!("{source} {}", step.name), format!("{} {}", package.name, package.version)]
+        };
         found.extend(fetched.filter(is_there).map(chain));
     }
     let outside = if lock.is_some() { "the base, a copy or a step" } else { "an image with no lock" };
