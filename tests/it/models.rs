@@ -255,6 +255,7 @@ fn a_copy_from_the_hubs_cache_gives_the_files_or_a_message() {
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn the_example_serves_text_from_the_real_weights() {
     need!("root", "ip");
     let project = Project::new();

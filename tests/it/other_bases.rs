@@ -33,6 +33,7 @@ fn on(project: &Project, manifest: &str) -> String {
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn debian_11_and_13() {
     need!("root");
     for (suite, version) in [("bullseye", "3.9"), ("trixie", "3.13")] {

@@ -7,6 +7,7 @@ use crate::support::wheels::{Wheel, sdist};
 use crate::support::{Project, contains};
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn the_example_compiles_the_real_mpi4py_reproducibly_with_its_own_setuptools() {
     let project = Project::new();
     // Optimising would take minutes.
