@@ -51,7 +51,10 @@ fn cut_list(cutting: &mut Cutting, list: &Download) -> Result<()> {
     let mut records = Vec::new();
     let read = each_record(list.open(cutting.store)?, &mut |file, record| {
         if fetched.contains(file) || (!from_cache.is_empty() && from_cache.contains(&stem(file))) {
-            records.push((file.to_owned(), serde_json::from_str::<Value>(record.get())?));
+            let mut record: serde_json::Map<_, _> = serde_json::from_str(record.get())?;
+            // A private server may repeat its address there, with the token. Clients work both out themselves.
+            record.retain(|key, _| !["url", "channel"].contains(&key.as_str()));
+            records.push((file.to_owned(), Value::Object(record)));
         }
         Ok(())
     });

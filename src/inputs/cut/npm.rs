@@ -48,7 +48,10 @@ fn add_document(cutting: &mut Cutting, download: &Download, kept: &[&Package], t
     for package in kept {
         let package = Package { index: Some(download.url().to_owned()), ..Package::clone(package) };
         let file = own.get(&unescaped(&package.url));
-        cutting.add(package, file);
+        // Only an address that the step has asked for has had its tokens hidden.
+        if file.is_some() || has_usual_address(&package, download.url()) {
+            cutting.add(package, file);
+        }
     }
     // With no `latest`, npm takes the highest version that fits.
     let is_needed = |(tag, version): &(&String, &Value)| {
@@ -59,6 +62,12 @@ fn add_document(cutting: &mut Cutting, download: &Download, kept: &[&Package], t
     cutting.found.indexes.push(Index { kind: Kind::Npm, url: download.url().to_owned(), frame });
     cutting.replace(download);
     cutting.replace_all(|other| other == download.url());
+}
+
+fn has_usual_address(package: &Package, document: &str) -> bool {
+    let Package { name, version, url, .. } = package;
+    let unscoped = name.rsplit('/').next().unwrap_or_default();
+    unescaped(url) == format!("{}/-/{unscoped}-{version}.tgz", unescaped(document))
 }
 
 /// Its versions and its tags.

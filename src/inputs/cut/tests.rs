@@ -94,6 +94,28 @@ fn only_a_package_whose_pin_does_not_fit_is_let_go() {
 }
 
 #[test]
+fn a_token_that_only_an_index_has_stays_out() {
+    with_store(|store| {
+        let npm = |name: &str, tarball: &str| {
+            let versions = serde_json::json!({"1": {"dist": {"tarball": tarball}}});
+            let document = serde_json::json!({"name": name, "dist-tags": {"latest": "1"}, "versions": versions});
+            let mut response = got(store, name, &document.to_string());
+            response.headers.insert("content-type".into(), "application/json".into());
+            response
+        };
+        let responses = [
+            npm("a", "http://h.test/a/-/a-1.tgz"),
+            npm("b", "http://h.test/madeUp/b/-/b-1.tgz"),
+            got(store, "noarch/repodata.json", r#"{"packages.conda": {"c-1-0.conda": {"url": "/t/madeUp"}}}"#),
+            got(store, "noarch/c-1-0.conda", "c"),
+        ];
+        let found = cut_all(store, &[&responses], &[], Depth::Taken).remove(0);
+        assert_eq!(versions(&found), ["c 1-0", "a 1"]);
+        assert!(!format!("{found:?}").contains("madeUp"));
+    });
+}
+
+#[test]
 fn nothing_that_grants_access_is_public() {
     let is_public = |path, content: &str| carry::is_public(path, content.as_bytes(), &["an-argument".into()]);
     assert!(is_public("install.sh", "curl https://me:${TOKEN}@h.test/a?token=$TOKEN_OF_THE_USER"));
