@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::showing::{Loosening, Showing};
 use super::{Failure, Recorder};
 use crate::execute::{EarlierResults, Network, Setback, StepReport};
-use crate::frontend::dockerfile::{LoweredRun, for_other_steps};
+use crate::frontend::dockerfile::LoweredRun;
 use crate::graph::Pins;
 use crate::inputs::cut::{self, Depth, Kind, Recorded, served};
 use crate::oci::layer::list;
@@ -56,7 +56,7 @@ impl Recorder<'_> {
 
     fn first_showing(&self, run: &LoweredRun, new_images: &BTreeSet<Digest>) -> Showing {
         let step = &run.blank;
-        if self.upgrade.frees(&step.name) || self.upgrade.frees(&step.stage) {
+        if self.is_upgraded(step) {
             return Showing::afresh();
         }
         let own = self.known.own(step);
@@ -97,16 +97,16 @@ impl Recorder<'_> {
     }
 
     fn pins(&self, run: &LoweredRun, showing: &Showing) -> Pins {
-        let as_locked = self.known.pins_for(&run.blank);
-        let is_as_locked = self.known.own(&run.blank).is_some_and(|pin| pin.recorded == showing.shown);
         if showing.is_afresh {
             return Pins::default();
         }
+        let as_locked = self.known.pins_for(&run.blank);
+        let is_as_locked = self.known.own(&run.blank).is_some_and(|pin| pin.recorded == showing.shown);
         if is_as_locked && self.upgrade.is_nothing() {
             return as_locked;
         }
         let others = Recorded::whole(as_locked.others.to_vec()).without_names(|name| self.upgrade.frees(name));
-        self.known.pins_with(&run.blank, served(&showing.shown), for_other_steps(others.responses.iter()))
+        self.known.pins_with(&run.blank, served(&showing.shown), others.responses.into())
     }
 
     /// Fails with the build's own error if there is nothing left to let go of.

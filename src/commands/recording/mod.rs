@@ -65,6 +65,11 @@ impl<'a> Recorder<'a> {
         lowered.runs.iter().map(|run| builder.report_of(&lowered.graph, run.node)).collect::<Result<_>>().map(Ok)
     }
 
+    /// Whether `--upgrade` names the step or its stage.
+    fn is_upgraded(&self, step: &StepPin) -> bool {
+        self.upgrade.frees(&step.name) || self.upgrade.frees(&step.stage)
+    }
+
     /// The positions of the runs whose layers are below that of `position`, the nearest first.
     fn below(&self, position: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(self.runs[position].below, |below| self.runs[*below].below)

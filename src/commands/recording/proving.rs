@@ -80,9 +80,7 @@ impl Recorder<'_> {
 
     /// A step that `--upgrade` names gets a new proof, even for the same downloads.
     fn unless_upgraded(&self, position: usize, pins: Pins) -> Pins {
-        let step = &self.runs[position].blank;
-        let is_named = self.upgrade.frees(&step.name) || self.upgrade.frees(&step.stage);
-        if is_named { Pins { alike: Vec::new(), ..pins } } else { pins }
+        if self.is_upgraded(&self.runs[position].blank) { Pins { alike: Vec::new(), ..pins } } else { pins }
     }
 
     /// Deepens the first of `suspects` for which that makes a difference. `None` if there is none to try.

@@ -56,7 +56,7 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
                 let layer = random::apply(machine.store, &layer, &random);
                 result.layer = Some(layer.with_context(|| format!("{}: {lost}", step.title()))?);
             }
-            step.tell_of_replay(recording.responses.iter().filter(|response| response.page().is_none()).count());
+            step.tell_of_replay(&recording.responses);
             if is_pinned(&result) { machine.store.keep(&key, result)? } else { result }
         }
     };

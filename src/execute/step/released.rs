@@ -30,7 +30,7 @@ pub fn result(step: &Step, recording: &Recording) -> Result<StepResult> {
         return Ok(result);
     }
     let result = step.replay(&recording.responses, &step.stand_ins())?;
-    step.tell_of_replay(recording.responses.len());
+    step.tell_of_replay(&recording.responses);
     machine.store.keep(&key, result)
 }
 

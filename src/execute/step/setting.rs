@@ -10,7 +10,7 @@ use crate::execute::assembly::{Assembly, StepReport, StepResult};
 use crate::execute::given::Given;
 use crate::execute::options::Options;
 use crate::graph::{Graph, InFlight, Node, NodeId, Operation, Pins, Recording, Run, Site};
-use crate::inputs::record::{Fetcher, Secrets};
+use crate::inputs::record::{Fetcher, Response, Secrets};
 use crate::platform::store::Digest;
 use crate::report::Problem;
 
@@ -131,7 +131,9 @@ impl Step<'_, '_> {
     }
 
     /// For a step that has just been given responses from its lock.
-    pub fn tell_of_replay(&self, count: usize) {
+    pub fn tell_of_replay<'r>(&self, responses: impl IntoIterator<Item = &'r Response>) {
+        // A page that was made from the lock is no download.
+        let count = responses.into_iter().filter(|response| response.page().is_none()).count();
         if count > 0 {
             let name = &self.site.step;
             tracing::info!(

@@ -117,7 +117,7 @@ fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Re
         bail!(problem.hint(format!("run `mlimg lock` with the same flags; for a manifest, add `--upgrade {name}`")));
     }
     let ran = Ran { result: result?, responses: tape.responses() };
-    step.tell_of_replay(ran.responses.iter().filter(|response| response.page().is_none()).count());
+    step.tell_of_replay(&ran.responses);
     Ok(ran)
 }
 
@@ -210,7 +210,6 @@ fn with_network(step: &Step, mode: Mode, known: &[Response], secrets: &Secrets) 
     let result =
         step.run_from(&tape, secrets).map_err(|error| Failure { error, has_used_pins: tape.may_be_outdated() })?;
     let responses = tape.responses();
-    let replayed = responses.iter().filter(|response| response.page().is_none() && is_among(known, response));
-    step.tell_of_replay(replayed.count());
+    step.tell_of_replay(responses.iter().filter(|response| is_among(known, response)));
     Ok(Ran { result, responses })
 }

@@ -90,7 +90,7 @@ fn pin_file(store: &Store, hub: &Hub, commit: &Commit, listed: &Listed, chosen: 
     let blob = download.run(store, |headers| hub.file(commit, &listed.path, headers))?;
     let content = store.read(&blob.digest)?;
     let object = [format!("blob {size}\0").as_bytes(), &content].concat();
-    let sha1 = || text::join(Sha1::digest(&object).iter().map(|byte| format!("{byte:02x}")), "");
+    let sha1 = || text::hex(&Sha1::digest(&object));
     let is_listed = stated.is_some() || listed.oid == sha1() || listed.oid == Digest::of(&object).hex();
     ensure!(is_listed, "the Hub sent other bytes for {path} than it lists");
     if is_index {
