@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oci_spec::distribution::Reference;
 
 use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
 use crate::commands::projects::Locking;
+use crate::documents::manifest::Codec;
 use crate::machine::grants::Grants;
 use crate::oci::image::Platform;
 use crate::packages::accounts::Replacement;
@@ -53,6 +55,9 @@ pub struct Arguments {
     /// Build for this platform; a manifest then has the lock NAME.ARCH.lock
     #[arg(long)]
     platform: Option<Platform>,
+    /// How a Dockerfile's own layers are compressed; a manifest has `compression` in [image] [default: gzip]
+    #[arg(long, value_parser = PossibleValuesParser::new(["gzip", "zstd"]).map(|name| codec_named(&name)))]
+    compression: Option<Codec>,
     /// Go on if a step gives other files than its lock pins, or its kept layer is not at hand
     #[arg(long)]
     allow_other_digest: bool,
@@ -72,6 +77,10 @@ pub struct Arguments {
     docker: DockerArguments,
 }
 
+fn codec_named(name: &str) -> Codec {
+    if name == "zstd" { Codec::Zstd } else { Codec::Gzip }
+}
+
 impl Arguments {
     pub fn grants(&self) -> Result<Grants> {
         Ok(Grants {
@@ -88,6 +97,7 @@ impl Arguments {
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
     let mut flags = arguments.docker.flags(arguments.platform)?;
+    flags.compression = arguments.compression;
     let mut file = arguments.file.clone();
     flags.context = arguments.folder.clone().or(flags.context);
     if let Some(folder) = file.take_if(|path| path.is_dir() || arguments.dockerfile.is_some()) {

@@ -10,6 +10,7 @@ use anyhow::Result;
 use crate::documents::lockfile::Stored;
 use crate::machine::Machine;
 use crate::oci::image::{blobs_of, names::NAMING};
+use crate::oci::layer::Loose;
 use crate::platform::store::{Key, key};
 
 use crate::platform::parallel;
@@ -112,11 +113,17 @@ fn costly_to_remake(store: &Store) -> BTreeSet<String> {
     let of_images =
         manifests.iter().filter_map(|manifest| blobs_of(&store.read(&manifest.digest).ok()?).ok()).flatten().collect();
 
-    let blobs = [of_images, manifests, named(&["step", "backend"])].concat();
+    let blobs = [of_images, manifests, named(&["step", "backend"]), contents_of_steps(store)].concat();
     blobs
         .iter()
         .map(|blob| blob.digest.hex())
-        .chain(["image", "verdict", "seen", "step", "backend"].map(str::to_owned))
+        .chain(["image", "verdict", "seen", "step", "contents", "backend"].map(str::to_owned))
         .chain(irreplaceable(store))
         .collect()
+}
+
+/// What the loose layers of steps have their files in.
+fn contents_of_steps(store: &Store) -> Vec<Blob> {
+    let blobs = store.untyped_values("step").into_iter().flat_map(|value| store.named_in(&value));
+    blobs.flat_map(|index| Loose::parts_of(store, index.digest)).collect()
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::reach;
 use crate::documents::lockfile::dockerfile::Build;
 use crate::documents::lockfile::{AnyLock, DockerFlags};
+use crate::documents::manifest::Codec;
 use crate::frontend::dockerfile::{Dockerfile, Flags, looks_like_a_token};
 use crate::inputs::record::STAND_IN_START;
 use crate::oci::image::Platform;
@@ -44,6 +45,14 @@ struct Earlier {
     build: Build,
     /// Those of its arguments' values that are known.
     values: BTreeMap<String, String>,
+    #[serde(default)]
+    compression: Option<Codec>,
+}
+
+impl From<Build> for Earlier {
+    fn from(build: Build) -> Self {
+        Self { build, values: BTreeMap::new(), compression: None }
+    }
 }
 
 fn key_of(lock: &Path) -> Result<LatestBuild> {
@@ -54,7 +63,7 @@ fn key_of(lock: &Path) -> Result<LatestBuild> {
 pub fn remember(store: &Store, lock: &Path, build: Build, flags: &Flags) -> Result<()> {
     let mut values = flags.arguments.clone();
     values.retain(|name, value| build.arguments.contains(name) && !looks_like_a_token(name, value));
-    store.remember(&key_of(lock)?, &Earlier { build, values })
+    store.remember(&key_of(lock)?, &Earlier { build, values, compression: flags.compression })
 }
 
 /// `stored` is the lock at `path`.
@@ -72,7 +81,7 @@ pub fn complete(store: &Store, dockerfile: &Dockerfile, wish: Wish, path: &Path,
             lock.nearest(&wanted).cloned().map(|mut build| {
                 let is_like = build.is_like(&wanted);
                 build.secrets.retain(|_| is_like);
-                Earlier { build, values: BTreeMap::new() }
+                Earlier::from(build)
             })
         }
         (AnyLock::Pins(_), Wish::AsBefore(_))
@@ -84,7 +93,7 @@ pub fn complete(store: &Store, dockerfile: &Dockerfile, wish: Wish, path: &Path,
         (AnyLock::Pins(lock), Wish::AsBefore(_)) => {
             let fitting = lock.builds.iter().filter(|build| is_for_platform(build));
             let latest = fitting.max_by_key(|build| build.platform == Platform::HOST);
-            latest.map(|build| Earlier { build: build.clone(), values: BTreeMap::new() })
+            latest.cloned().map(Earlier::from)
         }
     };
     let Some(earlier) = earlier else { return Ok(flags) };
@@ -102,7 +111,7 @@ pub fn complete(store: &Store, dockerfile: &Dockerfile, wish: Wish, path: &Path,
 /// `place` gives the path of a folder that is relative to the lock.
 fn as_before(
     given: Flags,
-    Earlier { build, mut values }: Earlier,
+    Earlier { build, mut values, compression }: Earlier,
     dockerfile: &Dockerfile,
     place: impl Fn(&Path) -> Result<std::path::PathBuf>,
 ) -> Result<Flags> {
@@ -123,6 +132,7 @@ fn as_before(
         images: build.images,
         folders: build.folders.iter().map(|(name, path)| Ok((name.clone(), place(path)?))).collect::<Result<_>>()?,
         secrets: build.secrets.into_iter().chain(given.secrets).collect(),
+        compression,
     })
 }
 
@@ -136,5 +146,6 @@ fn of_version_2(flags: &DockerFlags) -> Earlier {
     Earlier {
         build: Build { id: String::new(), context, platform, target, base, secrets, arguments, images, folders },
         values,
+        compression: None,
     }
 }

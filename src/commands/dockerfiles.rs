@@ -163,6 +163,9 @@ impl Project {
         if let Some(fault) = lock.known_fault() {
             bail!(self.stale(&format!("{fault}, so it gives a wrong image for")));
         }
+        if self.flags.compression.is_some() {
+            bail!(self.stale("is from a release that has no --compression, so it is stale for"));
+        }
         let known = self.pins_of_released(machine, lock)?;
         let pinned = self.pin(machine, &self.flags, &known, asking, lock.format())?;
         if let Some(difference) = dockerfile::difference(lock, &pinned.evaluated) {

@@ -94,7 +94,11 @@ impl Locked {
 
     /// Whether each layer is as it will be shipped once it is made. zstd layers are made last, from the others.
     pub fn has_final_layers(&self) -> bool {
-        !matches!(self, Self::Whole(whole) if whole.lock.image.compression == Some(Codec::Zstd))
+        let compression = match self {
+            Self::Whole(whole) => whole.lock.image.compression,
+            Self::Dockerfile(pinned) => pinned.flags.compression,
+        };
+        compression != Some(Codec::Zstd)
     }
 
     /// Returns the digest of the image's manifest.

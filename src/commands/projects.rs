@@ -108,7 +108,7 @@ fn refuse_flags(file: &Path, flags: &Flags) -> Result<()> {
     if *flags != (Flags { secrets: flags.secrets.clone(), platform: flags.platform, ..Flags::default() }) {
         let file = file.display();
         bail!(Problem::usage(format!(
-            "--build-arg, --target, --base and contexts are for a Dockerfile, which {file} is not"
+            "--build-arg, --target, --base, --compression and contexts are for a Dockerfile, which {file} is not"
         )));
     }
     Ok(())

@@ -8,16 +8,21 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::clock::Clock;
+use super::unshipped::{LooseStep, Unshipped};
 use crate::format::Format;
-use crate::graph::{EmptyLayer, Recording};
+use crate::graph::{EmptyLayer, Recording, Site};
 use crate::machine::Machine;
 use crate::oci::image::{Image, Platform};
-use crate::oci::layer::{Layer, Tree, list};
+use crate::oci::layer::{Layer, Loose, Tree, list};
 use crate::packages::accounts::{self, Accounts, User, Wish};
 use crate::packages::python::{self, Fetcher, Pin};
 use crate::packages::source::{Files, Sources};
-use crate::platform::store::{Blob, Digest, Key};
+use crate::platform::store::{Blob, Digest, Key, key};
 use crate::report::Problem;
+
+key! {
+    struct Loosened: "copy" => Layer { layer: Digest }
+}
 
 #[derive(Clone)]
 pub struct Assembly<'a> {
@@ -39,6 +44,8 @@ pub struct Assembly<'a> {
     /// How many there are up to the last one that may change the interpreter, as wheels and weights do not.
     pub interpreter_top: usize,
     pub most_layers: Option<usize>,
+    /// For as long as the layers of its steps are loose.
+    pub unshipped: Option<Unshipped>,
     pub state: State,
 }
 
@@ -104,8 +111,11 @@ impl StepResult {
 
     /// Whether a build may take it in place of running the step.
     pub fn is_usable(&self, machine: &Machine) -> bool {
-        let mut blobs = self.wheels.iter().map(Pin::blob).chain(self.layer.map(|layer| layer.blob));
-        machine.reuses_results && self.outputs.is_stored(machine.store) && blobs.all(|blob| machine.store.has(&blob))
+        let store = machine.store;
+        machine.reuses_results
+            && self.outputs.is_stored(store)
+            && self.wheels.iter().all(|pin| store.has(&pin.blob()))
+            && self.layer.is_none_or(|layer| layer.is_at_hand(store))
     }
 }
 
@@ -149,7 +159,9 @@ impl Assembly<'_> {
             let problem = Problem::failed(format!("the image would have more than {most} layers"));
             bail!(problem.hint("Docker stops near 125; join some steps, or use a base with fewer layers"));
         }
-        self.listeners.announce(&layer);
+        if !layer.is_loose() {
+            self.listeners.announce(&layer);
+        }
         self.image.push(layer, label);
         self.interpreter_top = self.image.layers.len();
         self.state.files.push(layer.blob.digest);
@@ -160,11 +172,24 @@ impl Assembly<'_> {
     }
 
     /// For a layer that may change any file.
-    pub fn push_of_step(&mut self, layer: Layer, label: &str, empty_layer: EmptyLayer) -> Result<()> {
-        if empty_layer == EmptyLayer::Dropped && list(self.machine.store, &layer)?.is_empty() {
+    pub fn push_of_step(&mut self, mut layer: Layer, site: &Site, empty_layer: EmptyLayer) -> Result<()> {
+        let store = self.machine.store;
+        if empty_layer == EmptyLayer::Dropped && list(store, &layer)?.is_empty() {
             return Ok(());
         }
-        self.push(layer, label)?;
+        if let Some(unshipped) = &mut self.unshipped {
+            // The layer of a step that does not repeat is pinned in its packed form.
+            if !layer.is_loose() {
+                let loosen = || Loose::read(store, &layer)?.save(store);
+                layer = cached_layer(self.machine, self.format, &Loosened { layer: layer.blob.digest }, loosen)?;
+            }
+            unshipped.steps.push(LooseStep {
+                layer,
+                label: site.label.clone(),
+                is_local: !site.local_files.is_empty(),
+            });
+        }
+        self.push(layer, &site.label)?;
         // It may have added accounts.
         self.state.user = self.state.user.as_ref().map(|user| self.fit_user(&user.wish())).transpose()?;
         Ok(())
@@ -208,6 +233,6 @@ pub fn cached_layer(
     key: &impl Key<Value = Layer>,
     make: impl FnOnce() -> Result<Layer>,
 ) -> Result<Layer> {
-    let is_usable = |layer: &Layer| machine.reuses_results && machine.store.has(&layer.blob);
+    let is_usable = |layer: &Layer| machine.reuses_results && layer.is_at_hand(machine.store);
     machine.store.memoize(&InFormat(format, key), is_usable, make)
 }

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use super::assembly::{Assembly, Listeners, State, cached_layer};
 use super::clock::Clock;
 use super::given::{Given, Outcome};
+use super::unshipped::{Unshipped, Wheels};
 use crate::graph::operation::{Base, Origin};
 use crate::machine::Machine;
 use crate::machine::sandbox::require_runnable;
@@ -51,6 +52,12 @@ pub fn start<'a>(
         }
     }
     let sources = Arc::new(sources);
+    let unshipped = base.is_loose.then(|| Unshipped {
+        base: image.clone().into(),
+        tree_of_base: tree.clone(),
+        steps: Vec::new(),
+        wheels: Wheels::default(),
+    });
     Ok(Assembly {
         machine,
         format,
@@ -62,6 +69,7 @@ pub fn start<'a>(
         apt_top: image.layers.len(),
         interpreter_top: image.layers.len(),
         most_layers,
+        unshipped,
         clock: format.orders_times.then(|| Clock::above(&image, &tree)),
         state: State { files: image.layers.iter().map(|layer| layer.blob.digest).collect(), ..State::default() },
         image,

@@ -14,6 +14,7 @@ mod models;
 mod options;
 mod prepare;
 mod script;
+mod ship;
 mod source_builds;
 mod step;
 mod step_wheels;
@@ -21,6 +22,7 @@ mod step_wheels;
 mod tests;
 mod tool_layers;
 mod transfers;
+mod unshipped;
 mod wheels;
 
 use std::collections::BTreeSet;
@@ -102,6 +104,10 @@ impl<'a> Executor for Run<'_, 'a> {
             Operation::Tools(tools) => Outcome::Tools(source_builds::tools(given.below()?, tools)?.into()),
             _ => {
                 let mut assembly = Assembly { listeners, ..given.below()?.clone() };
+                if let Some(unshipped) = &mut assembly.unshipped {
+                    let stages = given.inputs.values().filter_map(|input| input.image().ok()?.unshipped.as_ref());
+                    stages.for_each(|stage| unshipped.wheels.join(&stage.wheels));
+                }
                 self.add_to(&mut assembly, id, &given)?;
                 Outcome::Image(assembly.into())
             }
@@ -114,7 +120,30 @@ impl<'a> Executor for Run<'_, 'a> {
     }
 }
 
+impl step::Progress for Run<'_, '_> {
+    fn is_done(&self, node: &Node) -> bool {
+        self.builder.scheduler.result_of(node).is_some()
+    }
+
+    fn report_of(&self, step: NodeId) -> Result<Arc<StepReport>> {
+        self.builder.report_of(self.graph, step)
+    }
+
+    fn run_again(&self, id: NodeId) -> Result<()> {
+        let node = &self.graph[id];
+        let Operation::Run(run) = &node.operation else { anyhow::bail!("a node is no step") };
+        let result_of = |input: &NodeId| self.builder.scheduler.result_of(&self.graph[*input]);
+        let inputs = node.inputs.iter().map(|(role, input)| Some((role.clone(), result_of(input)?)));
+        let given = Given { node, inputs: inputs.collect::<Option<_>>().context("a step's input has not run")? };
+        step::fill_caches(&given, run, self.setting(id))
+    }
+}
+
 impl<'a> Run<'_, 'a> {
+    fn setting(&self, id: NodeId) -> step::Setting<'_> {
+        let Builder { options, steps, .. } = self.builder;
+        step::Setting { options, shared: steps, progress: self, is_stopping: &self.is_stopping, graph: self.graph, id }
+    }
     fn add_to(&self, assembly: &mut Assembly<'a>, id: NodeId, given: &Given<'_, 'a>) -> Result<()> {
         let label = &given.node.site.label;
         match &given.node.operation {
@@ -132,17 +161,8 @@ impl<'a> Run<'_, 'a> {
             Operation::Wheels(wheels) => wheels::add(assembly, wheels),
             Operation::Place(copy) => copy::add(assembly, given, copy),
             Operation::Copy(copy) => transfers::add(assembly, given, copy),
-            Operation::Run(run) => {
-                let setting = step::Setting {
-                    options: &self.builder.options,
-                    shared: &self.builder.steps,
-                    is_done: &|node: &Node| self.builder.scheduler.result_of(node).is_some(),
-                    is_stopping: &self.is_stopping,
-                    graph: self.graph,
-                    id,
-                };
-                step::add(assembly, given, run, setting)
-            }
+            Operation::Run(run) => step::add(assembly, given, run, self.setting(id)),
+            Operation::Ship => ship::run(assembly),
             Operation::StepWheels(wheels) => step_wheels::add(assembly, wheels, &given.node.site.step),
             Operation::Model(model) => models::add(assembly, model, label),
             Operation::Describe(description) => last_layer::add(assembly, description, label),

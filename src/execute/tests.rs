@@ -33,7 +33,13 @@ fn take_from(graph: &mut Graph, below: NodeId, other: NodeId, to: String) -> Nod
 /// Each node is built on a random earlier one. The last takes files from all.
 fn random_graph(dice: &mut Dice) -> (Graph, NodeId) {
     let mut graph = Graph::default();
-    let base = Base { format: Format::NEWEST, platform: Platform::HOST, origin: Origin::Nothing, most_layers: None };
+    let base = Base {
+        format: Format::NEWEST,
+        platform: Platform::HOST,
+        origin: Origin::Nothing,
+        most_layers: None,
+        is_loose: true,
+    };
     let base = graph.add(Operation::Base(base), Inputs::new(), Site::default()).unwrap();
     let mut nodes = vec![write(&mut graph, base, "/data/first", dice.word())];
     for _ in 0..12 {
@@ -47,6 +53,7 @@ fn random_graph(dice: &mut Dice) -> (Graph, NodeId) {
     for (number, node) in nodes.into_iter().enumerate() {
         top = take_from(&mut graph, top, node, format!("/{number}"));
     }
+    let top = graph.add(Operation::Ship, [(Role::Below, top)].into(), Site::default()).unwrap();
     (graph, top)
 }
 

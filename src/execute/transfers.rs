@@ -11,8 +11,8 @@ use super::clock::Clock;
 use super::given::{Given, Outcome};
 use crate::format::Format;
 use crate::graph::operation::Copy;
-use crate::inputs::transfer::{self, Chosen, Destination, Manner, Times, Transfer};
-use crate::oci::layer::{END_OF_ARCHIVE, Entry, Kind, Layer};
+use crate::inputs::transfer::{self, Chosen, Destination, Manner, Placed, Times, Transfer};
+use crate::oci::layer::{END_OF_ARCHIVE, Entry, Kind, Layer, Loose};
 use crate::packages::accounts::Accounts;
 use crate::packages::source::{self, Files};
 use crate::platform::store::{Blob, Digest, Store, key};
@@ -30,7 +30,7 @@ pub fn add(assembly: &mut Assembly, given: &Given, copy: &Copy) -> Result<()> {
     let make = || layer(assembly, given, &copy.transfer, Manner::Over);
     let layer = cached_layer(assembly.machine, assembly.format, &Copied { operation: given.key()? }, make);
     let layer = layer.with_context(|| format!("the step {}: cannot copy to {}", site.step, copy.transfer.to))?;
-    assembly.push_of_step(layer, &site.label, copy.empty_layer)
+    assembly.push_of_step(layer, site, copy.empty_layer)
 }
 
 pub fn mounted(assembly: &Assembly, given: &Given, mount: &Transfer) -> Result<Layer> {
@@ -45,10 +45,18 @@ fn layer(assembly: &Assembly, given: &Given, transfer: &Transfer, manner: Manner
     let is_of_image = transfer.source.as_ref().is_some_and(|name| given.is_image(name));
     let takes_pipes = !is_of_image || format.copies_like_buildkit;
     let is_wanted = |entry: &Entry| takes_pipes || entry.kind != Kind::Fifo;
-    let chosen = Chosen::of_pack(machine.store, pack(assembly, given, transfer)?, transfer, is_wanted)?;
+    let mut held = Loose::default();
+    let pack = pack(assembly, given, transfer, &mut held)?;
+    let chosen = Chosen::of_pack(machine.store, pack, held, transfer, is_wanted)?;
     let is_mount = matches!(manner, Manner::Hiding);
+    // A text that is mounted is small, and is in no image.
+    let is_loose = assembly.unshipped.is_some() && !(is_mount && transfer.text.is_some());
+    let write = |placed: Placed| match is_loose {
+        true => placed.write_loose(machine.store, &transfer.to),
+        false => placed.write(machine.store, &transfer.to),
+    };
     if chosen.is_empty() && transfer.has_wildcard() && !is_mount && format.copies_like_buildkit {
-        return transfer::Placed::default().write(machine.store, &transfer.to);
+        return write(Placed::default());
     }
     let owner = transfer.owner.as_ref().map(|owner| Accounts::read(machine.store, tree)?.owner(owner)).transpose()?;
     let mode_of_new_folders = match manner {
@@ -61,10 +69,11 @@ fn layer(assembly: &Assembly, given: &Given, transfer: &Transfer, manner: Manner
         Some(now) => Times::All(now),
     };
     let destination = Destination { tree, to: &transfer.to, owner, mode_of_new_folders, times, manner };
-    destination.place(chosen)?.write(machine.store, &transfer.to)
+    write(destination.place(chosen)?)
 }
 
-fn pack(assembly: &Assembly, given: &Given, transfer: &Transfer) -> Result<File> {
+/// The files of a loose layer go into `held`, and not into the pack.
+fn pack(assembly: &Assembly, given: &Given, transfer: &Transfer, held: &mut Loose) -> Result<File> {
     let store = assembly.machine.store;
     if let Some(blob) = transfer.pack.and_then(|digest| store.find(&digest)) {
         return store.open_blob(&blob.digest);
@@ -76,14 +85,14 @@ fn pack(assembly: &Assembly, given: &Given, transfer: &Transfer) -> Result<File>
         }
         Transfer { source: Some(name), .. } => match given.named(name)? {
             Outcome::Source(sources) => transfer::pack_files(transfer, store, &sources.get(name)?.1, pack),
-            other => pack_image(other.image()?, transfer, pack),
+            other => pack_image(other.image()?, transfer, pack).map(|files| *held = files),
         },
         Transfer { text: Some(text), .. } => transfer::pack_text(transfer, text, pack),
         _ => Ok(()),
     })
 }
 
-fn pack_image(stage: &Assembly, transfer: &Transfer, pack: &mut dyn Write) -> Result<()> {
+fn pack_image(stage: &Assembly, transfer: &Transfer, pack: &mut dyn Write) -> Result<Loose> {
     transfer::pack_image(transfer, stage.machine.store, &stage.image.layers, &stage.whole_tree()?, pack)
 }
 

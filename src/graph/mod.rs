@@ -14,6 +14,6 @@ mod tests;
 pub use in_flight::InFlight;
 pub use nodes::{Graph, Inputs, Node, NodeId, Role, key_of};
 pub use operation::Operation;
-pub use run::{EmptyLayer, Program, Run, Surroundings};
+pub use run::{CacheMount, EmptyLayer, Program, Run, STEP_CACHE, Surroundings};
 pub use schedule::{Executor, Scheduler};
 pub use site::{FirstRun, Pins, Recording, Site};

@@ -87,6 +87,22 @@ impl Graph {
         found.into_iter().map(|id| &self[id])
     }
 
+    /// The nodes that must be done before `id` can start.
+    pub fn needed_by(&self, id: NodeId) -> BTreeSet<NodeId> {
+        let mut found = BTreeSet::from([id]);
+        for node in self.ids().rev() {
+            if found.contains(&node) {
+                found.extend(self[node].inputs.values());
+            }
+        }
+        found.remove(&id);
+        found
+    }
+
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.nodes.len()).map(NodeId)
+    }
+
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }

@@ -35,6 +35,8 @@ pub enum Operation {
     Run(Run),
     StepWheels(StepWheels),
     Model(Model),
+    /// Makes the image's layers from the loose ones of its steps.
+    Ship,
     Describe(Box<Describe>),
     Finish(Box<Finish>),
 }
@@ -55,6 +57,8 @@ pub struct Base {
     pub origin: Origin,
     /// For an image whose layers cannot be counted before it is built.
     pub most_layers: Option<usize>,
+    /// Whether the layers of its steps stay loose until an [`Operation::Ship`].
+    pub is_loose: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]

@@ -9,6 +9,9 @@ use crate::inputs::transfer::Transfer;
 use crate::machine::sandbox::LeftOut;
 use crate::packages::source::Name;
 
+/// Where a step with `has_cache` finds that folder.
+pub const STEP_CACHE: &str = "/dev/.cache";
+
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Run {
     pub program: Program,
@@ -24,11 +27,22 @@ pub struct Run {
     pub mounts: Vec<Transfer>,
     /// Whether it has a folder that lasts from one build to the next.
     pub has_cache: bool,
+    /// Those of its `mounts` that last.
+    pub caches: Vec<CacheMount>,
     /// Globs for what it makes. With any, it adds no layer.
     pub wheels: Vec<String>,
     pub outputs: Vec<String>,
     pub leaves_out: LeftOut,
     pub empty_layer: EmptyLayer,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct CacheMount {
+    /// Steps with the same one share the folder.
+    pub id: String,
+    pub to: String,
+    /// Whether the step waits while another has the folder.
+    pub is_locked: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]

@@ -4,5 +4,6 @@ pub mod accounts;
 pub mod apt;
 pub mod conda;
 pub mod model;
+pub mod owners;
 pub mod python;
 pub mod source;

@@ -57,7 +57,7 @@ impl<'a> Recorder<'a> {
         let private_values = self.pinned.flags.arguments.values().cloned().collect();
         let options = Options { network, private_values, ..Options::default() };
         let builder = Builder::new(self.machine, &self.pinned.folder, options);
-        if let Err(error) = builder.build(&lowered.graph, lowered.top) {
+        if let Err(error) = builder.build(&lowered.graph, lowered.last_step) {
             let position_of = |node: NodeId| lowered.runs.iter().position(|run| run.node == node);
             let setback = builder.setback().and_then(|setback| Some((position_of(setback.node())?, setback.clone())));
             return Ok(Err(Failure { error, setback }));

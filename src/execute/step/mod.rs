@@ -5,14 +5,18 @@
 //! - none: it runs once, from the lock's responses or with a network (`unproven.rs`), and may then be proven, from the
 //!   same responses (`proof.rs`) or from cut ones (`proof_of_cut.rs`).
 
+mod caches;
 mod differences;
+mod intake;
 mod job;
+mod mounts;
 mod preflight;
 mod proof;
 mod proof_of_cut;
 mod proven;
 mod random;
 mod released;
+mod running;
 mod setting;
 mod unproven;
 
@@ -22,14 +26,15 @@ use super::assembly::{Assembly, StepReport};
 use super::given::Given;
 use super::options::{EarlierResults, Network};
 use crate::graph::Run;
-use crate::inputs::record::{self, Response};
+use crate::inputs::record::{self, Mode, Response};
 pub use proven::has_kept;
 use setting::Step;
-pub use setting::{Setback, Setting, Shared};
+pub use setting::{Progress, Setback, Setting, Shared};
 
 pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, setting: Setting) -> Result<()> {
     let store = assembly.machine.store;
-    let step = Step { assembly, given, run, site: &given.node.site, setting, key: given.key()? };
+    let key = caches::key_with_sharers(&setting, run, given.key()?)?;
+    let step = Step { assembly, given, run, site: &given.node.site, setting, key, only_fills_caches: false };
     let report = setting.shared.in_flight.alone(step.key, || carry_out(&step))?;
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     let responses = &report.recording.responses;
@@ -37,11 +42,26 @@ pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, se
     if is_final && store.shares_results() && responses.iter().filter_map(Response::blob).all(|blob| store.has(&blob)) {
         record::share(store, responses)?;
     }
+    let wheels = intake::wheels_of(&step, responses)?;
+    assembly.unshipped.iter_mut().for_each(|unshipped| unshipped.wheels.join(&wheels));
     if let Some(layer) = report.result.layer {
-        assembly.push_of_step(layer, &given.node.site.label, run.empty_layer)?;
+        assembly.push_of_step(layer, &given.node.site, run.empty_layer)?;
     }
     assembly.state.steps.push(report.into());
     Ok(())
+}
+
+/// Runs a step that is done once more, from the responses that it had.
+pub fn fill_caches(given: &Given, run: &Run, setting: Setting) -> Result<()> {
+    let report = setting.progress.report_of(setting.id)?;
+    let site = &given.node.site;
+    let step = Step { assembly: given.below()?, given, run, site, setting, key: report.key, only_fills_caches: true };
+    let needs_secrets = report.recording.proof.is_none_or(|proof| proof.needs_secrets);
+    let secrets = if needs_secrets { step.real_secrets()? } else { step.stand_ins() };
+    if let Network::Open = setting.options.network {
+        return step.run_from(&step.tape(Mode::Recording, &[], &secrets), &secrets).map(drop);
+    }
+    step.replay(&report.recording.responses, &secrets).map(drop)
 }
 
 fn carry_out(step: &Step) -> Result<StepReport> {

@@ -27,7 +27,7 @@ fn fetch_all(step: &Step) -> Result<()> {
         step.fetcher().ahead(&Vec::from_iter(responses.cloned())).with_context(|| title_of(&node.site))
     };
     let graph = step.setting.graph;
-    for node in graph.nodes().iter().filter(|node| !(step.setting.is_done)(node)) {
+    for node in graph.nodes().iter().filter(|node| !step.setting.progress.is_done(node)) {
         fetch(node, |_| true)?;
     }
     // A lock has a deb with the step that fetched its list.

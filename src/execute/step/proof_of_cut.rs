@@ -11,9 +11,10 @@ use super::random;
 use super::setting::{Setback, Step};
 use crate::execute::assembly::{StepReport, StepResult};
 use crate::graph::{FirstRun, Pins, Recording};
+use crate::inputs::cut::carry;
 use crate::inputs::record::{Response, Secrets};
 use crate::machine::sandbox::Forbidden;
-use crate::oci::layer::Layer;
+use crate::oci::layer::{Layer, Loose, Places};
 use crate::platform::store::{Digest, key};
 use crate::text;
 
@@ -69,10 +70,10 @@ fn compare(step: &Step, responses: &[Response], first: &FirstRun, real: &Secrets
     if first.layer == second.result.layer || (changed.is_empty() && !had_same_inputs) {
         return proof::conclude(step, recording, &second);
     }
-    let [first_layer, second_layer] =
-        [first.layer, second.result.layer].map(|layer| layer.context("a step has no layer"));
+    let first_layer = first.layer.context("a step has no layer")?;
+    let second_layer = second.result.layer.context("a step has no layer")?;
     if had_same_inputs {
-        let chance = Chance { source: first_layer?, runs: vec![&original, &replayed], paths: changed };
+        let chance = Chance { source: first_layer, runs: vec![&original, &replayed], paths: changed };
         return chance.settle(step, recording, second);
     }
 
@@ -89,8 +90,16 @@ fn compare(step: &Step, responses: &[Response], first: &FirstRun, real: &Secrets
     if by_cut.is_empty() {
         // Later steps were first run on these bytes, and may have copied them.
         let paths = &changed | &by_chance;
-        return Chance { source: first_layer?, runs: vec![&original, &replayed, &again], paths }
+        return Chance { source: first_layer, runs: vec![&original, &replayed, &again], paths }
             .settle(step, recording, second);
+    }
+    // The alternative is to pin every page that such a file was written from.
+    if by_cut.iter().all(|path| carry::is_lock_of_a_tool(path)) {
+        let paths = &changed | &by_chance;
+        let chance = Chance { source: first_layer, runs: vec![&original, &replayed, &again], paths };
+        if !first.can_keep_more || chance.for_carrying(step, &chance.files(step)?)?.is_some() {
+            return chance.settle(step, recording, second);
+        }
     }
     if first.can_keep_more {
         bail!("it gives other files: {}", text::some_of(&proof::named(&by_cut), 5));
@@ -98,7 +107,7 @@ fn compare(step: &Step, responses: &[Response], first: &FirstRun, real: &Secrets
     if third.layer == second.result.layer {
         return proof::conclude(step, recording, &second);
     }
-    Chance { source: second_layer?, runs: vec![&replayed, &again], paths: by_chance }.settle(step, recording, second)
+    Chance { source: second_layer, runs: vec![&replayed, &again], paths: by_chance }.settle(step, recording, second)
 }
 
 /// The files in which runs from the same inputs differ.
@@ -111,27 +120,42 @@ struct Chance<'a> {
 }
 
 impl Chance<'_> {
+    fn files(&self, step: &Step) -> Result<Loose> {
+        random::collect(step.assembly.machine.store, &self.source, &self.runs, &self.paths)
+    }
+
+    /// `None` if they cannot go beside the lock.
+    fn for_carrying(&self, step: &Step, files: &Loose) -> Result<Option<Layer>> {
+        if self.paths.is_empty() || !step.run.secrets.is_empty() {
+            return Ok(None);
+        }
+        let has_a_lock = self.paths.iter().any(|path| carry::is_lock_of_a_tool(path));
+        let largest = if has_a_lock { carry::LARGEST_WITH_A_LOCK } else { carry::LARGEST };
+        random::for_carrying(step.assembly.machine.store, files, largest, &step.setting.options.private_values)
+    }
+
     fn settle(&self, step: &Step, mut recording: Recording, mut replay: Replay) -> Result<Recording> {
-        let store = step.assembly.machine.store;
+        let machine = step.assembly.machine;
+        let store = machine.store;
         let replayed = replay.result.layer.context("a step has no layer")?;
-        let random = random::collect(store, &self.source, &self.runs, &self.paths)?;
-        let is_carried = !self.paths.is_empty()
-            && step.run.secrets.is_empty()
-            && random::may_be_carried(store, &random, &step.setting.options.private_values)?;
+        let files = self.files(step)?;
+        recording.random = self.for_carrying(step, &files)?;
         let has_other_lists = self.runs[0]
             .differing_from(&Files::of(store, Some(replayed))?)
             .iter()
             .any(|path| !self.paths.contains(path));
-        let layer = if is_carried || has_other_lists { random::apply(store, &replayed, &random)? } else { self.source };
-        replay.result = StepResult::only(layer);
+        let is_mixed = recording.random.is_some() || has_other_lists;
+        let layer = if is_mixed { random::apply(store, &replayed, files)? } else { self.source };
         let names = proof::named(&self.paths);
-        if is_carried {
+        if recording.random.is_some() {
             let names = text::some_of(&names, 20);
             tracing::info!("Two runs of {} differ, so the lock carries what one of them wrote: {names}", step.title());
-            recording.random = Some(random);
+            replay.result = StepResult::only(layer);
         } else {
+            // It must travel as one blob.
+            recording.kept = Some(Loose::read(store, &layer)?.compress(store, &Places::new(), machine.workers)?);
+            replay.result = StepResult { layer: recording.kept, ..StepResult::default() };
             proof::warn_of_kept(step, &replay.result, &names);
-            recording.kept = Some(layer);
         }
         proof::conclude(step, recording, &replay)
     }

@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, bail};
 
+use super::caches::Lease;
 use super::setting::Step;
 use super::{preflight, random};
 use crate::documents::manifest::Proof;
 use crate::execute::assembly::StepResult;
 use crate::graph::Recording;
 use crate::inputs::record::Secrets;
-use crate::oci::layer::Layer;
+use crate::oci::layer::{Layer, Loose};
 use crate::platform::store::{Blob, Digest, Store, key};
 use crate::report::Problem;
 
@@ -50,11 +51,10 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
         Some(result) => result,
         None => {
             preflight::check(step)?;
-            let mut result = step.replay(&recording.responses, &secrets)?;
-            if let Some((layer, random)) = result.layer.zip(recording.random) {
-                let lost = "the file beside the lock that has what it writes at random is missing";
-                let layer = random::apply(machine.store, &layer, &random);
-                result.layer = Some(layer.with_context(|| format!("{}: {lost}", step.title()))?);
+            let mut result = replay(step, recording, &secrets)?;
+            if !is_pinned(&result) && Lease::empty_all(step)? {
+                tracing::info!("With what its caches had, {} gave other files, so it runs without", step.title());
+                result = replay(step, recording, &secrets)?;
             }
             step.tell_of_replay(&recording.responses);
             if is_pinned(&result) { machine.store.keep(&key, result)? } else { result }
@@ -67,6 +67,17 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
     }
     if proof.needs_secrets && is_pinned(&result) {
         machine.store.remember(&ResultWithFiles { files: proof.files }, &result)?;
+    }
+    Ok(result)
+}
+
+fn replay(step: &Step, recording: &Recording, secrets: &Secrets) -> Result<StepResult> {
+    let store = step.assembly.machine.store;
+    let mut result = step.replay(&recording.responses, secrets)?;
+    if let Some((layer, random)) = result.layer.zip(recording.random) {
+        let lost = "the file beside the lock that has what it writes at random is missing";
+        let random = Loose::read(store, &random).with_context(|| format!("{}: {lost}", step.title()))?;
+        result.layer = Some(random::apply(store, &layer, random)?);
     }
     Ok(result)
 }

@@ -3,16 +3,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::differences::{Files, parent_of};
 use crate::inputs::cut::carry;
-use crate::inputs::transfer::entry_of;
-use crate::oci::layer::{Entry, Kind, Layer, LayerWriter};
+use crate::oci::layer::{Entry, Fingerprint, Item, Kind, Layer, Loose, Place, Places};
 use crate::platform::store::Store;
 
-/// The first entry of such a layer. No file can have this name.
+/// One entry of such a layer. No file can have this name.
 const NAMES: &str = ".wh..wh.names";
 
 /// For each folder in which runs make files of different names, the names that stay.
@@ -30,7 +30,7 @@ pub fn folders_with_varying_names(runs: &[&Files], differing: &BTreeSet<String>)
 }
 
 /// The entries of `layer` at the `differing` paths. `runs` starts with its own files.
-pub fn collect(store: &Store, layer: &Layer, runs: &[&Files], differing: &BTreeSet<String>) -> Result<Layer> {
+pub fn collect(store: &Store, layer: &Layer, runs: &[&Files], differing: &BTreeSet<String>) -> Result<Loose> {
     let own = &runs[0].0;
     let children = |folder: String| {
         let paths = own.keys().filter(|path| parent_of(path) == folder).cloned().collect();
@@ -38,69 +38,54 @@ pub fn collect(store: &Store, layer: &Layer, runs: &[&Files], differing: &BTreeS
     };
     let names: Names = folders_with_varying_names(runs, differing).into_iter().map(children).collect();
     let names = serde_json::to_vec(&names)?;
-    let mut writer = LayerWriter::new(store)?;
-    writer.append(&Entry::new(NAMES, Kind::File { size: names.len() as u64 }, 0o644), names.as_slice())?;
-    each_entry(store, layer, |path, entry, content| {
-        // A link must come after its file.
-        let target = own.get(path).and_then(|listed| listed.hard_link.as_ref());
-        if differing.contains(path) || target.is_some_and(|target| differing.contains(target)) {
-            writer.append(entry, content)?;
-        }
-        Ok(())
-    })?;
-    writer.finish()
+
+    let mut random = Loose::read(store, layer)?;
+    let differs = |item: &Item| differing.contains(&*item.entry.path.to_string_lossy());
+    let inodes = BTreeSet::from_iter(random.items.values().filter(|item| differs(item)).filter_map(|item| item.inode));
+    random.items.retain(|_, item| differs(item) || item.inode.is_some_and(|inode| inodes.contains(&inode)));
+    let content = Fingerprint::of(names.as_slice(), |_| Ok(()))?;
+    random.places.insert(content, Place::whole(store.put(names.as_slice())?));
+    let entry = Entry::new(NAMES, Kind::File { size: content.size }, 0o644);
+    random.add(Item { entry, content: Some(content), inode: None });
+    Ok(random)
 }
 
 /// `layer`, with the files of `random` in the place of its own.
-pub fn apply(store: &Store, layer: &Layer, random: &Layer) -> Result<Layer> {
-    let mut names = Names::new();
-    let mut replaced = BTreeSet::new();
-    each_entry(store, random, |path, _, content| {
-        if path == NAMES {
-            names = serde_json::from_reader(content)?;
-        }
-        replaced.insert(path.to_owned());
-        Ok(())
-    })?;
+pub fn apply(store: &Store, layer: &Layer, mut random: Loose) -> Result<Layer> {
+    let names = random.items.remove(Path::new(NAMES)).context("it is no layer of random files")?;
+    let names: Names = serde_json::from_reader(random.open(store, &names)?)?;
     let is_stray = |path: &str| {
         let mut upwards =
             std::iter::successors(Some(path), |path| Some(parent_of(path))).take_while(|path| !path.is_empty());
         upwards.any(|path| names.get(parent_of(path)).is_some_and(|names| !names.contains(path)))
     };
-    let mut writer = LayerWriter::new(store)?;
-    each_entry(store, layer, |path, entry, content| match replaced.contains(path) || is_stray(path) {
-        true => Ok(()),
-        false => writer.append(entry, content),
-    })?;
-    each_entry(
-        store,
-        random,
-        |path, entry, content| if path == NAMES { Ok(()) } else { writer.append(entry, content) },
-    )?;
-    writer.finish()
-}
-
-/// Whether it is small, and has no key and none of the `private` texts.
-pub fn may_be_carried(store: &Store, random: &Layer, private: &[String]) -> Result<bool> {
-    let mut is_public = random.blob.size <= carry::LARGEST;
-    if is_public {
-        each_entry(store, random, |path, entry, content| {
-            let mut bytes = entry.header();
-            content.read_to_end(&mut bytes)?;
-            is_public &= carry::is_public(path, &bytes, private);
-            Ok(())
-        })?;
+    let mut all = Loose::read(store, layer)?;
+    all.items.retain(|path, _| !is_stray(&path.to_string_lossy()));
+    for mut item in random.items.into_values() {
+        // Both may come from one layer.
+        item.inode = item.inode.map(|(_, number)| (0, number));
+        all.add(item);
     }
-    Ok(is_public)
+    all.places.extend(random.places);
+    all.save(store)
 }
 
-fn each_entry(
-    store: &Store,
-    layer: &Layer,
-    mut visit: impl FnMut(&str, &Entry, &mut dyn Read) -> Result<()>,
-) -> Result<()> {
-    layer.each_entry(store.open_blob(&layer.blob.digest)?, |content| match entry_of(content)? {
-        Some(entry) => visit(&entry.path.to_string_lossy(), &entry, content),
-        None => Ok(()),
-    })
+/// As the file beside a lock, if that has at most `largest` bytes, no key and none of the `private` texts.
+pub fn for_carrying(store: &Store, random: &Loose, largest: u64, private: &[String]) -> Result<Option<Layer>> {
+    // Deflate shrinks nothing by more than this.
+    if random.items.values().map(|item| item.entry.size()).sum::<u64>() > largest * 1032 {
+        return Ok(None);
+    }
+    let layer = random.compress(store, &Places::new(), 1)?;
+    if layer.blob.size > largest {
+        return Ok(None);
+    }
+    for item in random.items.values() {
+        let mut bytes = item.entry.header();
+        random.open(store, item)?.read_to_end(&mut bytes)?;
+        if !carry::is_public(&item.entry.path.to_string_lossy(), &bytes, private) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(layer))
 }

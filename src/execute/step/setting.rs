@@ -39,12 +39,20 @@ pub struct Shared {
     pub preflight: OnceLock<Result<(), Problem>>,
 }
 
+/// What has become of the other nodes.
+pub trait Progress: Sync {
+    fn is_done(&self, node: &Node) -> bool;
+    fn report_of(&self, step: NodeId) -> Result<Arc<StepReport>>;
+    /// For a step that is done, only so that it fills its caches.
+    fn run_again(&self, step: NodeId) -> Result<()>;
+}
+
 /// The build that a step is part of.
 #[derive(Clone, Copy)]
 pub struct Setting<'s> {
     pub options: &'s Options,
     pub shared: &'s Shared,
-    pub is_done: &'s (dyn Fn(&Node) -> bool + Sync),
+    pub progress: &'s dyn Progress,
     /// Whether another node has failed.
     pub is_stopping: &'s AtomicBool,
     pub graph: &'s Graph,
@@ -60,12 +68,19 @@ pub struct Step<'s, 'a> {
     pub setting: Setting<'s>,
     /// Of all that it reads, apart from its responses and secrets.
     pub key: Digest,
+    /// Whether its result is known already.
+    pub only_fills_caches: bool,
 }
 
 impl Step<'_, '_> {
     /// As a message names it.
     pub fn title(&self) -> String {
         title_of(self.site)
+    }
+
+    /// Names its log and its cache.
+    pub fn slug(&self) -> String {
+        format!("{}-{}", self.site.image.replace('/', "-"), self.site.step)
     }
 
     pub fn report(&self, result: StepResult, recording: Arc<Recording>) -> StepReport {

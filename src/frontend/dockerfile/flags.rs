@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::documents::lockfile::dockerfile::Build;
+use crate::documents::manifest::Codec;
 use crate::oci::image::Platform;
 use crate::platform::files;
 use crate::platform::store::Digest;
@@ -24,6 +25,9 @@ pub struct Flags {
     pub folders: BTreeMap<String, PathBuf>,
     /// Their IDs.
     pub secrets: BTreeSet<String>,
+    /// It changes no pin, so a lock does not have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compression: Option<Codec>,
 }
 
 impl Flags {
@@ -55,6 +59,7 @@ impl Flags {
     pub fn id(&self, text: &str, salt: &str) -> Result<String> {
         let mut lasting = Self { context: None, platform: Some(self.platform()), ..self.clone() };
         lasting.secrets.clear();
+        lasting.compression = None;
         lasting.folders.values_mut().for_each(|path| *path = PathBuf::new());
         lasting.arguments.retain(|name, value| text.contains(name) && !changes_with_each_commit(value));
         Ok(Digest::of_value(&(salt, lasting))?.hex()[..8].to_owned())

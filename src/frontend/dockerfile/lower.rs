@@ -10,7 +10,7 @@ use super::flags::Flags;
 use super::stage::{Evaluated, Source, Stage, Step};
 use crate::documents::lockfile::pins::StepPin;
 use crate::documents::lockfile::{self, DEFAULT_MAX_LAYERS, Lock};
-use crate::documents::manifest::{ImageName, ImageSettings, Rules};
+use crate::documents::manifest::{Codec, ImageName, ImageSettings, Rules};
 use crate::format::Format;
 use crate::frontend::lower::{finish, keys_of};
 use crate::platform::store::Digest;
@@ -24,6 +24,8 @@ use crate::platform::files;
 pub struct Lowered {
     pub graph: Graph,
     pub top: NodeId,
+    /// All steps have run once this is done, and nothing is packed yet.
+    pub last_step: NodeId,
     pub runs: Vec<LoweredRun>,
 }
 
@@ -63,7 +65,8 @@ pub fn lower(request: &Request) -> Result<Lowered> {
         lowering.tops.push(top);
     }
     let top = lowering.ending()?;
-    Ok(Lowered { graph: lowering.graph, top, runs: lowering.runs })
+    let last_step = lowering.tops[lowering.tops.len() - 1];
+    Ok(Lowered { graph: lowering.graph, top, last_step, runs: lowering.runs })
 }
 
 struct Lowering<'a> {
@@ -112,7 +115,8 @@ impl Lowering<'_> {
             Some((location, digest)) => Origin::Image { location: location.clone(), digest: *digest },
         };
         let platform = stage.base.platform;
-        let base = Base { format: Format::NEWEST, platform, origin, most_layers: Some(DEFAULT_MAX_LAYERS) };
+        let base =
+            Base { format: Format::NEWEST, platform, origin, most_layers: Some(DEFAULT_MAX_LAYERS), is_loose: true };
         self.graph.add(Operation::Base(base), Inputs::new(), self.site(stage.line))
     }
 
@@ -141,7 +145,7 @@ impl Lowering<'_> {
     fn ending(&mut self) -> Result<NodeId> {
         let Request { evaluated, flags, user, .. } = *self.request;
         let description = self.description();
-        let mut operations = Vec::new();
+        let mut operations = vec![(Operation::Ship, "")];
         if let Some(user) = user {
             let prepare = Prepare { other_user: Some(user.wish(None)), ..Prepare::default() };
             operations.push((Operation::Prepare(prepare.into()), ""));
@@ -167,6 +171,7 @@ impl Lowering<'_> {
             name: Some(self.name.clone()),
             rules: Some(Rules::Docker),
             platform: Some(target.base.platform),
+            compression: self.request.flags.compression.filter(|codec| *codec != Codec::Gzip),
             ..target.settings.clone()
         };
         let base = lockfile::Base {

@@ -1,6 +1,7 @@
 //! `RUN`, with its mounts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -8,10 +9,11 @@ use super::scope::Scope;
 use super::syntax::Instruction;
 use crate::documents::manifest::Network;
 use crate::frontend::lower::Action;
-use crate::graph::{EmptyLayer, Program, Run, Surroundings};
+use crate::graph::{CacheMount, EmptyLayer, Program, Run, Surroundings};
 use crate::inputs::record::stand_in;
 use crate::inputs::transfer::Transfer;
 use crate::machine::sandbox::LeftOut;
+use crate::platform::files;
 
 /// The options of one `--mount`, each by the first of its names.
 pub type Mount = BTreeMap<&'static str, String>;
@@ -55,6 +57,7 @@ impl Scope {
             sources: Vec::new(),
             mounts: Vec::new(),
             has_cache: false,
+            caches: Vec::new(),
             wheels: Vec::new(),
             outputs: Vec::new(),
             leaves_out: LeftOut::Traces,
@@ -100,7 +103,17 @@ impl Scope {
         match get("type").unwrap_or("bind") {
             "bind" => step.mounts.push(files()?),
             "cache" if get("from").is_some() => step.mounts.push(files()?),
-            "cache" => step.mounts.push(owned("755", Transfer { to: to()?, ..Transfer::default() })?),
+            "cache" => {
+                let sharing = get("sharing").unwrap_or("shared").to_lowercase();
+                ensure!(["shared", "private", "locked"].contains(&&*sharing), "there is no sharing `{sharing}`");
+                let empty = owned("755", Transfer { to: to()?, ..Transfer::default() })?;
+                let place = format!("/{}", files::plain(Path::new(&empty.to)).display());
+                // As in BuildKit, one with another owner or mode is another cache.
+                let status = ["uid", "gid", "mode"].map(|name| get(name).unwrap_or_default());
+                let id = format!("{} {}", get("id").unwrap_or(&place), status.join(":"));
+                step.caches.push(CacheMount { id, to: place, is_locked: sharing == "locked" });
+                step.mounts.push(empty);
+            }
             "tmpfs" => step.mounts.push(owned("1777", Transfer { to: to()?, ..Transfer::default() })?),
             "secret" => {
                 let id = get("id").or(get("source")).or(get("target").and_then(|target| target.rsplit('/').next()));

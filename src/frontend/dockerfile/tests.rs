@@ -100,8 +100,8 @@ fn a_graph_has_a_node_for_each_line_however_stages_share() {
     };
     let text: String = (0..30).map(stage).collect();
     let steps = text.lines().filter(|line| !line.starts_with("FROM")).count();
-    // The base, the last layer and the settings are the others.
-    assert_eq!(lowered(&text, &Flags::default()).graph.nodes().len(), steps + 3);
+    // The base, the shipping, the last layer and the settings are the others.
+    assert_eq!(lowered(&text, &Flags::default()).graph.nodes().len(), steps + 4);
 }
 
 #[test]

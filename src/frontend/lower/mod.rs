@@ -100,7 +100,8 @@ impl<'a> Lowering<'a> {
             anyhow::ensure!(lock.base.scratch, Problem::usage("the lock has no base"));
             Origin::Nothing
         };
-        let base = Base { format: lock.format(), platform: lock.platform(), origin, most_layers: None };
+        let base =
+            Base { format: lock.format(), platform: lock.platform(), origin, most_layers: None, is_loose: false };
         self.graph.add(Operation::Base(base), inputs, self.site(label))
     }
 

@@ -75,6 +75,7 @@ pub fn action_of(step: &Step, rules: Option<Rules>) -> Result<Action> {
         sources: step.sources.clone(),
         mounts: step.mounts.clone(),
         has_cache: step.cache,
+        caches: Vec::new(),
         wheels: step.wheels.clone(),
         outputs: step.outputs.clone(),
         leaves_out,

@@ -8,7 +8,7 @@ use crate::documents::lockfile::Lock;
 use crate::documents::manifest::{Network, Provided};
 use crate::format::Format;
 use crate::graph::operation::*;
-use crate::graph::{EmptyLayer, Graph, Inputs, Program, Role, Run, Site, Surroundings, key_of};
+use crate::graph::{CacheMount, EmptyLayer, Graph, Inputs, Program, Role, Run, Site, Surroundings, key_of};
 use crate::inputs::transfer::Transfer;
 use crate::machine::sandbox::LeftOut;
 use crate::oci::image::{Location, Platform};
@@ -107,6 +107,7 @@ fn change_each_field(dice: &mut Dice) -> Vec<Operation> {
                 platform: dice.one_of(&[Platform::Amd64, Platform::Arm64]),
                 origin: origin(dice),
                 most_layers: maybe(dice, |dice| dice.below(120)),
+                is_loose: dice.one_of(&[false, true]),
             }
         ),
         each_field!(
@@ -187,6 +188,7 @@ fn change_each_field(dice: &mut Dice) -> Vec<Operation> {
                 sources: vec![dice.parsed()],
                 mounts: lock(dice).steps[0].mounts.clone(),
                 has_cache: dice.one_of(&[false, true]),
+                caches: vec![CacheMount { id: dice.word(), to: dice.word(), is_locked: dice.one_of(&[false, true]) }],
                 wheels: vec![dice.word()],
                 outputs: vec![dice.word()],
                 leaves_out: dice.one_of(&[LeftOut::Scratch, LeftOut::Traces]),

@@ -12,6 +12,8 @@ use crate::text;
 
 /// Of one download, or of all the random files of one step.
 pub const LARGEST: u64 = 128 << 10;
+/// The same if one of them is a tool's own lock, which has a hash for each file of each package.
+pub const LARGEST_WITH_A_LOCK: u64 = 3 * LARGEST;
 /// Of all the downloads of one build.
 const LARGEST_SUM: u64 = 1 << 20;
 /// A shorter value of a build argument would be found in all kinds of file.
@@ -21,6 +23,12 @@ const SHORTEST_TOKEN: usize = 16;
 const KEY_MARKS: [&str; 4] = ["PRIVATE KEY", "private-key", "PuTTY-User-Key-File", "AGE-SECRET-KEY-"];
 const KEY_ENDINGS: [&str; 8] = [".key", ".der", ".p12", ".pfx", ".jks", ".keystore", "_key", "secring.gpg"];
 const PASSWORD_FILES: [&str; 5] = ["shadow", "shadow-", "gshadow", "gshadow-", ".htpasswd"];
+
+/// Whether it is a file in which a package manager writes down what its indexes offer.
+pub fn is_lock_of_a_tool(path: &str) -> bool {
+    let names = ["poetry.lock", "uv.lock", "pdm.lock", "Pipfile.lock", "pylock.toml", "package-lock.json"];
+    path.rsplit('/').next().is_some_and(|name| names.contains(&name))
+}
 
 /// Whether a file at this path or address may be committed. `private` are the values of build arguments.
 pub fn is_public(path: &str, content: &[u8], private: &[String]) -> bool {

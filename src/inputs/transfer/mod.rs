@@ -14,6 +14,5 @@ mod select;
 pub use chosen::Chosen;
 pub use keys::Transfer;
 pub use origins::{pack_context, pack_files, pack_image, pack_text};
-pub use pack::entry_of;
 pub use place::{Destination, Manner, Placed, Times};
 pub use select::first_match;

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::keys::Transfer;
-use super::pack::{append, entry_of};
+use super::pack::append;
 use super::select::{FILE, Origin, select};
 use crate::format::Format;
-use crate::oci::layer::{Entry, Kind, Layer, Shape, Tree, clean_path, list};
+use crate::oci::layer::{self, Entry, Kind, Layer, Loose, Shape, Tree, clean_path, entry_of, list};
 use crate::packages::source::{Dockerignore, Files, Item, Tracked, is_lock};
 use crate::platform::store::{Digest, Hasher, Store};
 use crate::report::Problem;
@@ -149,13 +149,16 @@ fn cannot_leave(path: &Path, reason: &str) -> Problem {
 }
 
 /// Reads only those of `layers` that hold a chosen file. `tree` is theirs.
+///
+/// The files of a loose layer need not be read. They are returned, with their paths in the pack, and are not in that.
 pub fn pack_image(
     transfer: &Transfer,
     store: &Store,
     layers: &[Layer],
     tree: &Tree,
     pack: &mut dyn Write,
-) -> Result<()> {
+) -> Result<Loose> {
+    let mut held = Loose::default();
     let mut wanted = BTreeMap::<_, Vec<_>>::new();
     for (path, entry) in select(tree, &Dockerignore::default(), transfer)? {
         // A tree has that sign in the place of any byte that is not UTF-8, so two names may have become one.
@@ -171,6 +174,19 @@ pub fn pack_image(
     for layer in layers.iter().rev() {
         if wanted.is_empty() {
             break;
+        }
+        if layer.is_loose() {
+            let loose = Loose::read(store, layer)?;
+            for (path, item) in &loose.items {
+                for entry in wanted.remove(&*path.to_string_lossy()).into_iter().flatten() {
+                    held.add(layer::Item {
+                        entry: Entry { xattrs: item.entry.xattrs.clone(), ..entry },
+                        ..item.clone()
+                    });
+                }
+            }
+            held.places.extend(loose.places);
+            continue;
         }
         let mut here = BTreeMap::<_, Vec<_>>::new();
         for listed in list(store, layer)? {
@@ -193,7 +209,7 @@ pub fn pack_image(
             bail!("a hard link leads to /{path}, which is not in its layer");
         }
     }
-    Ok(())
+    Ok(held)
 }
 
 /// One file, which `from` may name.

@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tar::EntryType;
 
-use crate::oci::layer::{Entry, Kind, clean_path, decompress, each_entry, padding, sparse};
+use crate::oci::layer::{Entry, Inode, Kind, clean_path, decompress, each_entry, entry_of, padding, sparse};
 use crate::platform::store::Store;
 
 pub fn append(pack: &mut dyn Write, entry: &Entry, mut content: impl Read) -> Result<()> {
@@ -17,31 +16,6 @@ pub fn append(pack: &mut dyn Write, entry: &Entry, mut content: impl Read) -> Re
     let size = io::copy(&mut content, pack)?;
     ensure!(size == entry.size(), "{} changed while it was read", entry.path.display());
     Ok(pack.write_all(padding(size))?)
-}
-
-/// `None` for a device, which has no place in a layer.
-pub fn entry_of(entry: &mut tar::Entry<impl Read>) -> Result<Option<Entry>> {
-    let target = entry.link_name()?.unwrap_or_default().into_owned();
-    let kind = match entry.header().entry_type() {
-        EntryType::Directory => Kind::Folder,
-        EntryType::Symlink => Kind::Symlink(target),
-        EntryType::Link => Kind::HardLink(clean_path(&target)?),
-        EntryType::Fifo => Kind::Fifo,
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Kind::File { size: entry.size() },
-        _ => return Ok(None),
-    };
-    let header = entry.header();
-    let (uid, gid) = (header.uid().unwrap_or(0).try_into()?, header.gid().unwrap_or(0).try_into()?);
-    let mut found = Entry::new(clean_path(&entry.path()?)?, kind, header.mode()? & 0o7777).owned_by(uid, gid);
-    found.mtime = entry.header().mtime().unwrap_or(0);
-    for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
-        if let Some(name) =
-            record.key()?.strip_prefix("SCHILY.xattr.").filter(|name| crate::machine::sandbox::is_portable_xattr(name))
-        {
-            found.xattrs.insert(name.to_owned(), record.value_bytes().to_vec());
-        }
-    }
-    Ok(Some(found))
 }
 
 #[derive(Clone)]
@@ -58,8 +32,8 @@ impl Packed {
     }
 
     /// The same for the hard links to one file.
-    pub fn inode(&self) -> (*const File, u64) {
-        (Rc::as_ptr(&self.file), self.offset)
+    pub fn inode(&self) -> Inode {
+        (Rc::as_ptr(&self.file).addr() as u64, self.offset)
     }
 
     /// Its entries, if it is a tar. As in Docker, the content tells and not the name.

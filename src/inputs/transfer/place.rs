@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::chmod::Chmod;
 use super::chosen::{Chosen, Content};
 use crate::format::EPOCH;
-use crate::oci::layer::{Entry, Kind, Layer, LayerWriter, Shape, Tree};
+use crate::oci::layer::{Entry, Item, Kind, Layer, LayerWriter, Loose, Pack, Shape, Tree};
 use crate::platform::store::{Digest, Store};
 use crate::report::progress::Task;
 
@@ -150,6 +150,11 @@ impl Destination<'_> {
             {
                 entry.mtime
             }
+            (Times::KeptUnlessChanged(_), Some(Shape::File { size, crc, .. }), Content::Held(held, _))
+                if *size == entry.size() && *crc == held.map_or(0, |(content, _)| content.crc) =>
+            {
+                entry.mtime
+            }
             (Times::All(now) | Times::KeptUnlessChanged(now) | Times::WhereReplacing(now), ..) => now,
         })
     }
@@ -195,10 +200,8 @@ impl Placed<'_> {
         let mut writer = LayerWriter::new(store)?;
         let mut first_names = HashMap::new();
         for (entry, content) in self.0.values() {
-            let first_name = match content {
-                Content::Packed(packed) => *first_names.entry(packed.inode()).or_insert(&entry.path),
-                _ => &entry.path,
-            };
+            let first_name =
+                content.inode().map_or(&entry.path, |inode| *first_names.entry(inode).or_insert(&entry.path));
             match entry.kind {
                 Kind::File { .. } if *first_name == entry.path => {
                     writer.append(entry, task.watch(content.open(store)?))?;
@@ -211,6 +214,29 @@ impl Placed<'_> {
             }
         }
         writer.finish()
+    }
+
+    /// The same as a loose layer, for which the files of other loose layers are not read.
+    pub fn write_loose(&self, store: &Store, name: &str) -> Result<Layer> {
+        let new = self.0.values().filter(|(_, content)| !matches!(content, Content::Held(..)));
+        let task = Task::start(&format!("Writing {name}"), Some(new.map(|(entry, _)| entry.size()).sum()));
+        let file = store.temporary_file()?;
+        let mut pack = Pack::create(file.path())?;
+        let mut loose = Loose::default();
+        for (entry, source) in self.0.values() {
+            let content = match source {
+                Content::Held(held, _) => {
+                    loose.places.extend(*held);
+                    held.map(|(content, _)| content)
+                }
+                _ if entry.size() > 0 => Some(pack.add(task.watch(source.open(store)?), entry.size())?),
+                _ => None,
+            };
+            let inode = source.inode().filter(|_| matches!(entry.kind, Kind::File { .. }));
+            loose.add(Item { entry: entry.clone(), content, inode });
+        }
+        loose.places.extend(pack.finish()?.adopt(store)?);
+        loose.save(store)
     }
 }
 

@@ -10,7 +10,7 @@ use siphasher::sip::{SipHasher13, SipHasher24};
 use super::marshal;
 use crate::format::EPOCH;
 
-const BY_TIME: [u8; 4] = [0; 4];
+pub const BY_TIME: [u8; 4] = [0; 4];
 const BY_CHECKED_HASH: [u8; 4] = [3, 0, 0, 0];
 
 /// The times of the files of a step's layer.
@@ -23,13 +23,13 @@ pub struct Dates<'a> {
     pub replaces_hashes: bool,
 }
 
-fn source_of(bytecode: &Path) -> Option<PathBuf> {
+pub fn source_of(bytecode: &Path) -> Option<PathBuf> {
     let (stem, _) = bytecode.file_name()?.to_str()?.split_once('.')?;
     Some(bytecode.parent()?.with_file_name(format!("{stem}.py")))
 }
 
 /// The low half, as the header has it.
-fn stamp(number: u64) -> [u8; 4] {
+pub fn stamp(number: u64) -> [u8; 4] {
     (number as u32).to_le_bytes()
 }
 

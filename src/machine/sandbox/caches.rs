@@ -32,7 +32,16 @@ enum Holds {
     Environments,
 }
 
-fn is_hex(name: &str, length: usize) -> bool {
+pub fn is_bucket_of_uv(name: &str) -> bool {
+    bucket_of_uv(name).is_some()
+}
+
+fn bucket_of_uv(name: &str) -> Option<&str> {
+    let (bucket, version) = name.rsplit_once("-v")?;
+    (version.parse::<u32>().is_ok() && UV_BUCKETS.split(' ').any(|known| known == bucket)).then_some(bucket)
+}
+
+pub fn is_hex(name: &str, length: usize) -> bool {
     name.len() == length && name.bytes().all(|letter| letter.is_ascii_hexdigit())
 }
 
@@ -68,11 +77,10 @@ impl Caches {
         let folder = path.parent()?;
         let own = |cache: &Path, holds| Some(Part { cache: cache.to_owned(), holds });
         if self.is_of("uv", folder) {
-            let versioned = name.rsplit_once("-v").filter(|(_, version)| version.parse::<u32>().is_ok());
-            match versioned.map(|(bucket, _)| bucket) {
+            match bucket_of_uv(name) {
                 Some("archive") => return own(folder, Holds::Packages),
                 Some("environments") => return own(folder, Holds::Environments),
-                Some(bucket) if UV_BUCKETS.split(' ').any(|known| known == bucket) => return own(folder, Holds::Notes),
+                Some(_) => return own(folder, Holds::Notes),
                 _ if name.starts_with(".tmp") && name.len() == ".tmpXXXXXX".len() => return own(folder, Holds::Notes),
                 _ => {}
             }

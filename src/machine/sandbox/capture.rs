@@ -1,4 +1,4 @@
-//! Turns what a job did into tar entries.
+//! Turns what a job did into tar entries, or into a folder.
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Read, Write};
@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use super::bytecode::Dates;
 use super::even_out::even_out;
 use super::forbidden::Forbidden;
+use super::lay_out::Layout;
 use super::root::MERGED;
 use super::trust::{Certificate, LARGEST_BUNDLE};
 use super::{Capture, changes};
@@ -29,6 +30,7 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
     let time_of = |path: &Path| times.get(path).copied();
     let dates = capture.time.map(|step| Dates { step, of: &time_of, replaces_hashes: capture.dates_bytecode });
     let mut output = BufWriter::with_capacity(1 << 18, fs_err::File::create(folder.join(ENTRIES))?);
+    let mut layout = capture.folder.as_deref().map(Layout::new).transpose()?;
     let mut first_names = HashMap::new();
     let has_installed =
         changes.iter().any(|it| PACKAGE_DATABASES.iter().any(|database| it.entry.path.ends_with(database)));
@@ -55,6 +57,10 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
         if let Some(bytes) = &checked {
             entry.kind = Kind::File { size: bytes.len() as u64 };
         }
+        if let Some(layout) = &mut layout {
+            layout.add(entry, checked)?;
+            continue;
+        }
         output.write_all(&entry.header())?;
         match checked {
             Some(bytes) => output.write_all(&bytes)?,
@@ -63,6 +69,7 @@ pub fn write(layer_count: usize, capture: &Capture, folder: &Path) -> Result<()>
         }
         output.write_all(padding(entry.size()))?;
     }
+    layout.map(Layout::finish).transpose()?;
     let places = text::join(dropped.iter().map(|pattern| format!("/{}", pattern.trim_end_matches("/*"))), ", ");
     let note = format!("Left out of the layer: logs, a package manager's cache or a machine's own files in {places}");
     fs_err::write(folder.join(NOTES), if dropped.is_empty() { "" } else { &note })?;

@@ -15,18 +15,9 @@ use super::Capture;
 use super::LeftOut;
 use super::caches::{self, Caches, Part};
 use super::root::{self, EMPTY, MERGED, UPPER};
-use crate::oci::layer::{Entry, Kind, whiteout};
+use crate::oci::layer::{Entry, Kind, REAL_OWNER, is_portable_xattr, whiteout};
 use crate::platform::store::Digest;
 use crate::report::Problem;
-
-/// The attribute in which an unpacked file has its owner, as `UID:GID`, if the sandbox lacks those IDs.
-pub const REAL_OWNER: &str = "user.mlimg.owner";
-
-/// Not the overlay's own attributes, nor the host's SELinux labels.
-pub fn is_portable_xattr(name: &str) -> bool {
-    let is_users = name.starts_with("user.") && !name.starts_with("user.overlay.") && name != REAL_OWNER;
-    is_users || name == "security.capability"
-}
 
 pub struct Change {
     pub entry: Entry,
@@ -170,8 +161,12 @@ fn seconds(status: &Metadata) -> u64 {
 }
 
 fn real_owner(path: &Path) -> Option<(u32, u32)> {
+    real_owner_at(&Path::new(MERGED).join(path))
+}
+
+pub fn real_owner_at(real: &Path) -> Option<(u32, u32)> {
     let mut buffer = [0; 32];
-    let length = rustix::fs::lgetxattr(Path::new(MERGED).join(path), REAL_OWNER, &mut buffer).ok()?;
+    let length = rustix::fs::lgetxattr(real, REAL_OWNER, &mut buffer).ok()?;
     let (uid, gid) = str::from_utf8(&buffer[..length]).ok()?.split_once(':')?;
     Some((uid.parse().ok()?, gid.parse().ok()?))
 }
@@ -186,7 +181,7 @@ fn names(folder: &Path) -> Result<BTreeSet<OsString>> {
     fs_err::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-fn describe(tree: &Path, path: &Path) -> Result<Option<Entry>> {
+pub fn describe(tree: &Path, path: &Path) -> Result<Option<Entry>> {
     let real = tree.join(path);
     let status = fs_err::symlink_metadata(&real)?;
     let Some(kind) = Kind::on_disk(&real, &status)? else { return Ok(None) };

@@ -13,8 +13,11 @@ use rustix::process::{self, Pid, PidfdFlags, Rlimit, Signal};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
+use super::cache_folders::Tidying;
 use super::ids::IdMap;
+use super::renewed::Renewed;
 use super::system::{fork, fresh_folder, unshare, wait_for};
+use super::take_in::Intake;
 use super::{Capture, Job, capture, init, root, signals, unpack};
 use crate::oci::layer::Layer;
 use crate::platform::store::folders;
@@ -36,9 +39,20 @@ pub struct Order {
 pub enum Work {
     Unpack {
         layer: Layer,
-        blob: PathBuf,
+        blob: Option<PathBuf>,
         folder: PathBuf,
+        /// Whether its sums are noted, by which damage shows.
+        is_kept: bool,
     },
+    /// Moves a folder to where nothing is, or removes what is there first.
+    Move {
+        from: PathBuf,
+        to: PathBuf,
+        is_kept: bool,
+    },
+    TakeIn(Intake),
+    /// Writes what the cache has then to that file.
+    TidyCache(Tidying, PathBuf),
     /// Ends with code 0 if the folder is whole, and otherwise removes it.
     Check {
         folder: PathBuf,
@@ -83,7 +97,14 @@ fn carry_out() -> Result<Option<u8>> {
     std::env::set_current_dir("area")?;
     let area = std::env::current_dir()?;
     let result = match &order.work {
-        Work::Unpack { layer, blob, folder } => unpack::unpack(layer, blob, folder).map(|()| None),
+        Work::Unpack { layer, blob, folder, is_kept } => {
+            unpack::unpack(layer, blob.as_deref(), folder).and_then(|()| conclude(folder, *is_kept))
+        }
+        Work::Move { from, to, is_kept } => replace(to, from).and_then(|()| conclude(to, *is_kept)),
+        Work::TakeIn(intake) => intake.run().map(|()| None),
+        Work::TidyCache(tidying, report) => {
+            tidying.run().and_then(|holdings| Ok(fs_err::write(report, serde_json::to_vec(&holdings)?).map(|()| None)?))
+        }
         Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
         Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
         Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),
@@ -97,8 +118,20 @@ fn carry_out() -> Result<Option<u8>> {
     result
 }
 
+fn conclude(folder: &Path, is_kept: bool) -> Result<Option<u8>> {
+    is_kept.then(|| folders::record(folder)).transpose().map(|_| None)
+}
+
+fn replace(folder: &Path, new: &Path) -> Result<()> {
+    if folder.exists() {
+        fs_err::rename(folder, "replaced")?;
+    }
+    Ok(fs_err::rename(new, folder)?)
+}
+
 fn run(order: &Order, layers: &[PathBuf], job: &Job, capture: Option<&(Capture, PathBuf)>) -> Result<Option<u8>> {
     root::mount(layers)?;
+    let renewed = Renewed::give(&job.renewed)?;
     unshare(UnshareFlags::NEWPID)?;
     if order.attached {
         signals::hold();
@@ -118,6 +151,7 @@ fn run(order: &Order, layers: &[PathBuf], job: &Job, capture: Option<&(Capture, 
     }
     let code = wait_for(child)?;
     if let (0, Some((capture, output))) = (code, capture) {
+        renewed.take_back()?;
         capture::write(layers.len(), capture, output).context("cannot collect the changed files")?;
     }
     Ok(Some(code))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -46,6 +46,15 @@ pub struct Job {
     /// Contents that are shown, from memory, in place of those of files that exist.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secret_files: Vec<(PathBuf, Vec<u8>)>,
+    /// Folders that take the place of the image's, and their owners and modes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caches: Vec<Mount>,
+    /// Paths of the image that still show, though they are inside those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inside_caches: Vec<PathBuf>,
+    /// Files that have these times while it runs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub renewed: Vec<(String, SystemTime)>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -122,6 +131,8 @@ pub struct Mount {
 pub struct Capture {
     /// All the files, not just those that the job changed.
     pub everything: bool,
+    /// Where to put the files, as their layer would be unpacked. No layer is made then.
+    pub folder: Option<PathBuf>,
     /// Folders that are left out, whatever happened to them.
     pub skip: Vec<PathBuf>,
     pub format: Format,

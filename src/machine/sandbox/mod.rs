@@ -4,6 +4,7 @@
 //! that it has no threads when it enters the namespaces.
 
 mod bytecode;
+mod cache_folders;
 mod caches;
 mod capture;
 mod changes;
@@ -14,13 +15,17 @@ mod ids;
 mod init;
 mod intercept;
 mod job;
+mod lay_out;
+mod loose_layers;
 mod marshal;
 mod names;
 mod port;
+mod renewed;
 mod root;
 mod signals;
 mod sqlite;
 mod system;
+mod take_in;
 mod terminal;
 mod trust;
 mod unpack;
@@ -44,14 +49,15 @@ use crate::platform::store::{Digest, Store, folders};
 use crate::platform::{child, held, parallel};
 use crate::report::{Problem, progress::Task};
 use crate::text;
+pub use cache_folders::{Holdings, Removal, Tidying, is_only_for_lookups};
 pub use caches::Caches;
-pub use changes::is_portable_xattr;
 pub use even_out::checksum_of_keystore;
 pub use forbidden::Forbidden;
 pub use helper::run_helper_if_asked;
 use helper::{Order, Outcome, Work};
 use ids::IdMap;
 pub use job::{Capture, HostPorts, INPUTS, Identity, Interception, Job, LeftOut, Limit, Mount, Resource};
+pub use loose_layers::Stock;
 pub use names::NAME_SERVER;
 #[cfg(test)]
 pub use names::answer as answer_name_query;
@@ -147,13 +153,26 @@ impl<'a> Sandbox<'a> {
             // Another process may be at it, and waiting is quicker than doing it twice.
             let _turn = folders::lock(&folder)?;
             if !self.keep_if_whole(&folder, false)? {
-                let work = Work::Unpack { layer: **layer, blob: self.store.checked_path(&digest)?, folder };
-                self.order(work, Self::silent()).with_context(|| format!("cannot unpack the layer {digest}"))?;
+                self.unpack_one(layer, folder).with_context(|| format!("cannot unpack the layer {digest}"))?;
                 task.advance(layer.blob.size);
             }
             Ok(held(&self.whole).insert(digest))
         })?;
         Ok(())
+    }
+
+    fn unpack_one(&self, layer: &Layer, folder: PathBuf) -> Result<()> {
+        if layer.is_loose() {
+            return self.unpack_loose(layer, folder, true);
+        }
+        let blob = Some(self.store.checked_path(&layer.blob.digest)?);
+        self.order(Work::Unpack { layer: *layer, blob, folder, is_kept: true }, Self::silent()).map(drop)
+    }
+
+    pub fn tidy_cache(&self, tidying: Tidying) -> Result<Holdings> {
+        let report = self.store.temporary_file()?;
+        self.order(Work::TidyCache(tidying, report.path().to_owned()), Self::silent())?;
+        Ok(serde_json::from_slice(&fs_err::read(report.path())?)?)
     }
 
     /// For an unpacked layer, whose lock the caller has.
@@ -221,6 +240,7 @@ impl<'a> Sandbox<'a> {
     ) -> Result<(Option<u8>, Option<Layer>)> {
         self.unpack(layers)?;
         let (results, captures) = (self.store.temporary_folder()?, capture.is_some());
+        let makes_a_layer = capture.as_ref().is_some_and(|capture| capture.folder.is_none());
         let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
         let capture = capture.map(|capture| (capture, results.path().to_owned()));
         let code =
@@ -230,7 +250,7 @@ impl<'a> Sandbox<'a> {
         }
         fs_err::read_to_string(results.path().join(capture::NOTES))?.lines().for_each(|note| tracing::info!("{note}"));
         let entries = fs_err::File::open(results.path().join(capture::ENTRIES))?;
-        Ok((code, Some(LayerWriter::of_tar(self.store, entries)?)))
+        Ok((code, makes_a_layer.then(|| LayerWriter::of_tar(self.store, entries, self.workers)).transpose()?))
     }
 
     /// For a job that says nothing, or keeps its own log.

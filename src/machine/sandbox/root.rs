@@ -88,6 +88,9 @@ pub fn enter(job: &Job) -> Result<()> {
         binds.push((detach(&wanted.source, wanted.writable)?, wanted.target.clone()));
     }
 
+    let caches = job.caches.iter().map(|cache| Ok((detach(&cache.source, true)?, &*cache.target)));
+    let caches = caches.collect::<Result<_>>()?;
+
     std::env::set_current_dir(MERGED)?;
     mount::mount("proc", "proc", "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)
         .map_err(|error| restricted(&format!("cannot mount /proc: {error}")))?;
@@ -118,8 +121,25 @@ pub fn enter(job: &Job) -> Result<()> {
     for (source, target) in binds {
         attach(&source, &target).with_context(|| format!("cannot mount {}", target.display()))?;
     }
+    mount_caches(caches, &job.inside_caches)?;
     for (path, content) in &job.secret_files {
         show_secret(path, content).with_context(|| format!("cannot mount a secret at {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn mount_caches<'a>(mut mounts: Vec<(OwnedFd, &'a Path)>, inside: &'a [PathBuf]) -> Result<()> {
+    for path in inside {
+        mounts.push((detach(path, true)?, path));
+    }
+    mounts.sort_by_key(|(_, target)| *target);
+    let hidden = mounts.iter().map(|(_, target)| fs_err::metadata(target)).collect::<Result<Vec<_>, _>>()?;
+    for ((source, target), hidden) in mounts.iter().zip(hidden) {
+        attach(source, target).with_context(|| format!("cannot mount {}", target.display()))?;
+        if !inside.iter().any(|path| path == target) {
+            std::os::unix::fs::chown(target, Some(hidden.uid()), Some(hidden.gid()))?;
+            fs_err::set_permissions(target, hidden.permissions())?;
+        }
     }
     Ok(())
 }

@@ -9,13 +9,15 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use tar::EntryType;
 
-use super::changes::{REAL_OWNER, is_portable_xattr};
 use super::system::{fresh_folder, restricted};
-use crate::oci::layer::{Layer, Whiteout, clean_path, whiteout};
-use crate::platform::store::folders;
+use crate::oci::layer::{Layer, REAL_OWNER, Whiteout, clean_path, is_portable_xattr, whiteout};
 
-pub fn unpack(layer: &Layer, blob: &Path, folder: &Path) -> Result<()> {
-    let archive = fs_err::File::open(blob)?;
+/// With no `blob`, the tar comes on standard input.
+pub fn unpack(layer: &Layer, blob: Option<&Path>, folder: &Path) -> Result<()> {
+    let archive: Box<dyn Read> = match blob {
+        Some(blob) => Box::new(fs_err::File::open(blob)?),
+        None => Box::new(io::stdin().lock().chain(CutShort)),
+    };
     fresh_folder(Path::new("new"))?;
     let (outside, area) = (File::open("/")?, File::open(".")?);
     // With the folder as the root, no link in the layer can lead out of it.
@@ -26,8 +28,16 @@ pub fn unpack(layer: &Layer, blob: &Path, folder: &Path) -> Result<()> {
     rustix::process::chroot(".")?;
     rustix::process::fchdir(area)?;
     result?;
-    fs_err::rename("new", folder)?;
-    folders::record(folder)
+    Ok(fs_err::rename("new", folder)?)
+}
+
+/// A tar's reader stops at its end mark. Without this, it would also take a writer that failed for the end.
+struct CutShort;
+
+impl Read for CutShort {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }
 
 fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
@@ -83,9 +93,8 @@ fn extract_entry(entry: &mut tar::Entry<impl Read>, path: &Path) -> Result<()> {
         _ => return Ok(()),
     }
     let (uid, gid) = (header.uid().unwrap_or(0).try_into()?, header.gid().unwrap_or(0).try_into()?);
-    if ((uid, gid) != (0, 0) || kind.is_dir()) && lchown(path, Some(uid), Some(gid)).is_err() {
-        // An ID that is not mapped here leaves the file to root. A link takes no such attribute.
-        rustix::fs::lsetxattr(path, REAL_OWNER, format!("{uid}:{gid}").as_bytes(), XattrFlags::empty()).ok();
+    if (uid, gid) != (0, 0) || kind.is_dir() {
+        set_owner(path, uid, gid);
     }
     if !kind.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(header.mode()? & 0o7777))?;
@@ -96,7 +105,18 @@ fn extract_entry(entry: &mut tar::Entry<impl Read>, path: &Path) -> Result<()> {
         }
     }
     // A base's bytecode is only valid while its sources keep their times.
-    let time = Timespec { tv_sec: header.mtime().unwrap_or(0).cast_signed(), tv_nsec: 0 };
+    set_time(path, header.mtime().unwrap_or(0))
+}
+
+pub fn set_owner(path: &Path, uid: u32, gid: u32) {
+    if lchown(path, Some(uid), Some(gid)).is_err() {
+        // An ID that is not mapped here leaves the file to root. A link takes no such attribute.
+        rustix::fs::lsetxattr(path, REAL_OWNER, format!("{uid}:{gid}").as_bytes(), XattrFlags::empty()).ok();
+    }
+}
+
+pub fn set_time(path: &Path, seconds: u64) -> Result<()> {
+    let time = Timespec { tv_sec: seconds.cast_signed(), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -177,6 +177,7 @@ fn save_manifest(
             Compression::None => MediaType::ImageLayer,
             Compression::Gzip => MediaType::ImageLayerGzip,
             Compression::Zstd => MediaType::ImageLayerZstd,
+            Compression::Loose => bail!("an image cannot have a loose layer"),
         };
         descriptor(media_type, &layer.blob)
     });

@@ -6,6 +6,7 @@ use std::io::{self, Read, Write};
 use zlib_rs::{Deflate, DeflateFlush};
 
 use super::inflate::BlockInflater;
+use crate::platform::parallel;
 use crate::platform::store::{Digest, Hasher};
 
 /// No name, no time, unknown system.
@@ -16,12 +17,17 @@ const EMPTY_STORED_BLOCK: [u8; 4] = [0, 0, 0xFF, 0xFF];
 const LEVEL: i32 = 6;
 /// Each chunk gets a fresh compressor, so the output does not depend on how writes were split.
 const CHUNK: usize = 1 << 20;
+/// Each has a few chunks in memory.
+const MOST_WORKERS: usize = 8;
+/// With more than one for each worker, they wait less for each other.
+const CHUNKS_PER_WORKER: usize = 2;
 const BUFFER: usize = 1 << 18;
 /// The inflater may read this far ahead, so these bytes may still hold a block's header.
 const HELD_BACK: usize = 16;
 
 pub struct GzipWriter<W> {
     output: W,
+    workers: usize,
     pending: Vec<u8>,
     compressed: Vec<u8>,
     inflated: Vec<u8>,
@@ -31,12 +37,13 @@ pub struct GzipWriter<W> {
 }
 
 impl<W: Write> GzipWriter<W> {
-    pub fn new(mut output: W) -> io::Result<Self> {
+    pub fn new(mut output: W, workers: usize) -> io::Result<Self> {
         output.write_all(&HEADER)?;
         Ok(Self {
             output,
+            workers: workers.clamp(1, MOST_WORKERS),
             pending: Vec::new(),
-            compressed: vec![0; CHUNK + CHUNK / 4],
+            compressed: vec![0; BUFFER],
             inflated: vec![0; BUFFER],
             crc: crc32fast::Hasher::new(),
             hasher: Hasher::default(),
@@ -53,13 +60,14 @@ impl<W: Write> GzipWriter<W> {
         if self.pending.is_empty() {
             return Ok(());
         }
-        let mut deflate = Deflate::new(LEVEL, false, 15);
-        let status = deflate.compress(&self.pending, &mut self.compressed, DeflateFlush::SyncFlush);
-        let length = deflate.total_out() as usize;
-        if status.is_err() || deflate.total_in() != self.pending.len() as u64 || length == self.compressed.len() {
-            return Err(io::Error::other("the compressor failed"));
+        let chunks = Vec::from_iter(self.pending.chunks(CHUNK));
+        let compressed = match chunks[..] {
+            [only] => compress(only).map(|bytes| vec![bytes]),
+            _ => parallel::map(self.workers, &chunks, |chunk| compress(chunk)),
+        };
+        for bytes in compressed.map_err(io::Error::other)? {
+            self.output.write_all(&bytes)?;
         }
-        self.output.write_all(&self.compressed[..length])?;
         self.crc.update(&self.pending);
         self.hasher.update(&self.pending);
         self.size += self.pending.len() as u64;
@@ -137,11 +145,24 @@ impl<W: Write> GzipWriter<W> {
     }
 }
 
+fn compress(chunk: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let mut deflate = Deflate::new(LEVEL, false, 15);
+    // zlib may end its blocks otherwise if it runs short of room, so there is plenty.
+    let mut compressed = vec![0; chunk.len() + chunk.len() / 4 + 1024];
+    let status = deflate.compress(chunk, &mut compressed, DeflateFlush::SyncFlush);
+    let length = deflate.total_out() as usize;
+    let is_whole = deflate.total_in() == chunk.len() as u64 && length < compressed.len();
+    anyhow::ensure!(status.is_ok() && is_whole, "the compressor failed");
+    compressed.truncate(length);
+    Ok(compressed)
+}
+
 impl<W: Write> Write for GzipWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = bytes.len().min(CHUNK - self.pending.len());
+        let batch = if self.workers == 1 { CHUNK } else { CHUNK * CHUNKS_PER_WORKER * self.workers };
+        let count = bytes.len().min(batch - self.pending.len());
         self.pending.extend_from_slice(&bytes[..count]);
-        if self.pending.len() == CHUNK {
+        if self.pending.len() == batch {
             self.compress_pending()?;
         }
         Ok(count)
@@ -211,7 +232,7 @@ mod tests {
             ),
             read_size in prop_oneof![1..20usize, 1..400_000usize],
         ) {
-            let mut writers = [(); 3].map(|()| GzipWriter::new(Vec::new()).unwrap());
+            let mut writers = [(); 3].map(|()| GzipWriter::new(Vec::new(), 1).unwrap());
             let mut expected = Vec::new();
             for (seed, length, alphabet, level, flush_every, gap) in members {
                 let (between, data) = (noise(!seed, gap, 7), noise(seed, length, alphabet));
@@ -236,7 +257,7 @@ mod tests {
             let mut stream = deflate(&data, 6, 3000);
             let place = place % stream.len();
             if cut { stream.truncate(place) } else { stream[place] ^= 1 << bit }
-            let mut writer = GzipWriter::new(Vec::new()).unwrap();
+            let mut writer = GzipWriter::new(Vec::new(), 1).unwrap();
             if writer.splice(stream.as_slice(), data.len() as u64, crc32fast::hash(&data)).is_ok() {
                 prop_assert!(gunzip(&writer.finish().unwrap().0) == data);
             }
@@ -246,8 +267,8 @@ mod tests {
     #[test]
     fn the_compressor_gives_its_golden_bytes_however_writes_are_split() {
         let data = noise(7, 3 * CHUNK + 12_345, 11);
-        for piece in [4099, data.len()] {
-            let mut writer = GzipWriter::new(Vec::new()).unwrap();
+        for (piece, workers) in [(4099, 1), (data.len(), 1), (4099, 3)] {
+            let mut writer = GzipWriter::new(Vec::new(), workers).unwrap();
             data.chunks(piece).for_each(|piece| writer.write_all(piece).unwrap());
             assert_eq!(
                 Digest::of(writer.finish().unwrap().0).hex(),

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::{Entry, Layer, TarEntry};
+use super::{Entry, Layer, Loose, TarEntry};
 use crate::platform::store::key;
 use crate::platform::store::{Digest, Store};
 use crate::report::progress::Task;
@@ -190,6 +190,15 @@ pub fn read_files(
         if paths.is_empty() {
             break;
         }
+        if layer.is_loose() {
+            let loose = Loose::read(store, layer)?;
+            for (path, item) in &loose.items {
+                if let Some(path) = paths.take(&*path.to_string_lossy()) {
+                    visit(&path, &mut loose.open(store, item)?)?;
+                }
+            }
+            continue;
+        }
         let mut here = std::collections::BTreeMap::new();
         for listed in list(store, layer)?.into_iter().filter(|listed| paths.remove(&listed.path)) {
             here.insert(listed.hard_link.unwrap_or(listed.path.clone()), listed.path);
@@ -204,6 +213,9 @@ pub fn read_files(
 }
 
 fn read(store: &Store, layer: &Layer) -> Result<Vec<Listed>> {
+    if layer.is_loose() {
+        return Loose::read(store, layer)?.listing(store);
+    }
     let task = Task::start(&format!("Reading layer {}", layer.blob.digest.short()), Some(layer.blob.size));
 
     let (mut listing, mut buffer) = (Vec::new(), vec![0; 1 << 17]);

@@ -5,6 +5,8 @@ mod entry;
 mod gzip;
 mod inflate;
 mod listing;
+mod loose;
+mod reading;
 pub mod sparse;
 mod tree;
 mod writer;
@@ -13,10 +15,12 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::platform::store::{Blob, Digest};
+use crate::platform::store::{Blob, Digest, Store};
 pub use archive::{TarEntry, check_zip, each_entry, is_over_a_limit};
 pub use entry::{END_OF_ARCHIVE, Entry, Kind, padding};
 pub use listing::{Listed, Shape, Whiteout, clean_path, each_listed, list, note_listing, read_files, whiteout};
+pub use loose::{Coding, Fingerprint, FinishedPack, Inode, Item, Loose, Pack, Place, Places};
+pub use reading::{REAL_OWNER, entry_of, is_portable_xattr};
 pub use tree::{Node, Tree};
 pub use writer::{LayerWriter, to_zstd};
 
@@ -25,6 +29,8 @@ pub enum Compression {
     None,
     Gzip,
     Zstd,
+    /// The blob is the index of a [`Loose`] layer, which no image can have.
+    Loose,
 }
 
 impl Compression {
@@ -49,12 +55,21 @@ pub struct Layer {
 }
 
 impl Layer {
+    pub fn is_loose(&self) -> bool {
+        self.compression == Compression::Loose
+    }
+
+    /// Whether the store has all of it, or can get that.
+    pub fn is_at_hand(&self, store: &Store) -> bool {
+        store.has(&self.blob) && (!self.is_loose() || loose::has_contents(store, self))
+    }
     /// Visits the entries in `content`, its blob. A copy or a step may rightly have a huge file of zeros.
     pub fn each_entry(
         &self,
         content: impl Read,
         visit: impl FnMut(&mut TarEntry) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.is_loose(), "a loose layer has no tar");
         archive::each_entry_within(if self.is_own { 1 << 40 } else { archive::FREE_EXPANSION }, content, visit)
     }
 }
@@ -71,6 +86,6 @@ pub fn decompress<'a>(input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match Compression::sniff(input.fill_buf()?) {
         Compression::Gzip => Box::new(BufReader::with_capacity(1 << 17, flate2::bufread::MultiGzDecoder::new(input))),
         Compression::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
-        Compression::None => Box::new(input),
+        Compression::None | Compression::Loose => Box::new(input),
     })
 }

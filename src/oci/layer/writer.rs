@@ -23,7 +23,12 @@ pub struct LayerWriter<'a>(GzipWriter<BlobWriter<'a>>);
 
 impl<'a> LayerWriter<'a> {
     pub fn new(store: &'a Store) -> Result<Self> {
-        Ok(Self(GzipWriter::new(store.writer()?)?))
+        Self::on_cores(store, 1)
+    }
+
+    /// Its bytes are the same for any number of `workers`.
+    pub fn on_cores(store: &'a Store, workers: usize) -> Result<Self> {
+        Ok(Self(GzipWriter::new(store.writer()?, workers)?))
     }
 
     pub fn append(&mut self, entry: &Entry, mut content: impl Read) -> Result<()> {
@@ -44,8 +49,8 @@ impl<'a> LayerWriter<'a> {
     }
 
     /// A layer of entries that are already in tar form.
-    pub fn of_tar(store: &'a Store, mut entries: impl Read) -> Result<Layer> {
-        let mut writer = Self::new(store)?;
+    pub fn of_tar(store: &'a Store, mut entries: impl Read, workers: usize) -> Result<Layer> {
+        let mut writer = Self::on_cores(store, workers)?;
         io::copy(&mut entries, &mut writer.0)?;
         writer.finish()
     }

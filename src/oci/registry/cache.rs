@@ -13,8 +13,21 @@ use crate::platform::held;
 use crate::platform::store::{Digest, SharedResults, Store, Supplier};
 
 /// Results whose blobs are downloaded only when they are read. A layer may go into the pushed image without that.
-const LAZY: &[&str] = &["apt", "bootstrap", "conda", "copy", "kept", "model", "responses", "shards", "wheels", "zstd"];
-const OTHERS: &[&str] = &["backend", "interpreter", "listing", "outline", "python", "step"];
+const LAZY: &[&str] = &[
+    "apt",
+    "bootstrap",
+    "conda",
+    "contents",
+    "copy",
+    "kept",
+    "model",
+    "responses",
+    "shards",
+    "shipped",
+    "wheels",
+    "zstd",
+];
+const OTHERS: &[&str] = &["backend", "interpreter", "listing", "mount", "outline", "owners", "python", "step"];
 
 pub struct Cache {
     repository: Destination,
@@ -74,6 +87,10 @@ impl Cache {
         if !is_damaged && self.repository.endpoint.has(&format!("manifests/{tag}"))? {
             return Ok(());
         }
+        self.overwrite(store, tag, value)
+    }
+
+    fn overwrite(&self, store: &Store, tag: &str, value: &dyn Fn() -> Result<Value>) -> Result<()> {
         let value = value()?;
         let packed = store.put(zstd::encode_all(serde_json::to_vec(&value)?.as_slice(), 3)?.as_slice())?;
         let named = store.named_in(&value).into_iter().map(|blob| ("application/octet-stream", blob));
@@ -102,6 +119,12 @@ impl SharedResults for Cache {
     fn offer(&self, store: &Store, kind: &str, key: &Digest, value: &dyn Fn() -> Result<Value>) {
         if let Some(tag) = self.tag(kind, key) {
             while_able(&self.can_write, "writing to", || self.write(store, &tag, value));
+        }
+    }
+
+    fn replace(&self, store: &Store, kind: &str, key: &Digest, value: &dyn Fn() -> Result<Value>) {
+        if let Some(tag) = self.tag(kind, key) {
+            while_able(&self.can_write, "writing to", || self.overwrite(store, &tag, value));
         }
     }
 }

@@ -209,7 +209,7 @@ impl Installer<'_> {
         }
         let same = writer.append_deflated(entry, wheel.raw(member)?, member.crc)?;
         (!same.is_empty())
-            .then(|| Ok(Run { at: wheel.offset_of(member)?, from: same.start, length: same.end - same.start }))
+            .then(|| Ok(Run { at: wheel.range_of(member)?.start, from: same.start, length: same.end - same.start }))
             .transpose()
     }
 }

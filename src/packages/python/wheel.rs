@@ -70,9 +70,10 @@ impl<R: ReaderAt> Wheel<R> {
         Ok(self.archive.get_entry(member.place)?.reader())
     }
 
-    /// Where those start.
-    pub fn offset_of(&self, member: &Member) -> Result<u64> {
-        Ok(self.archive.get_entry(member.place)?.compressed_data_range().0)
+    /// Where those are.
+    pub fn range_of(&self, member: &Member) -> Result<std::ops::Range<u64>> {
+        let (start, end) = self.archive.get_entry(member.place)?.compressed_data_range();
+        Ok(start..end)
     }
 
     pub fn member(&self, name: &str) -> Result<&Member> {

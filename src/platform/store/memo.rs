@@ -98,10 +98,22 @@ impl Store {
         if let Some(value) = self.recall(key).filter(&is_usable) {
             return self.offer(key, &value).map(|()| Some(value));
         }
-        let Some(results) = self.remote.results.get() else { return Ok(None) };
-        let theirs = results.recall(self, K::KIND, &Digest::of_value(key)?);
-        let theirs = theirs.and_then(|json| serde_json::from_slice(&json).ok()).filter(is_usable);
+        let theirs = self.latest_shared(key)?.filter(is_usable);
         theirs.map(|value| self.remember(key, &value).map(|()| value)).transpose()
+    }
+
+    /// What the shared cache has now, whatever is remembered here.
+    pub fn latest_shared<K: Key>(&self, key: &K) -> Result<Option<K::Value>> {
+        let Some(results) = self.remote.results.get() else { return Ok(None) };
+        Ok(results.recall(self, K::KIND, &Digest::of_value(key)?).and_then(|json| serde_json::from_slice(&json).ok()))
+    }
+
+    /// For a value that changes under its key.
+    pub fn share_as_latest<K: Key>(&self, key: &K, value: &K::Value) -> Result<()> {
+        if let Some(results) = self.remote.results.get() {
+            results.replace(self, K::KIND, &Digest::of_value(key)?, &|| Ok(serde_json::to_value(value)?));
+        }
+        Ok(())
     }
 
     /// Remembers and shares a new value.

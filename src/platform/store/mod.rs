@@ -100,14 +100,18 @@ impl Store {
         self.entry("logs", &format!("{name}.mlimg.log"))
     }
 
-    /// The folder that a step keeps between builds.
-    pub fn step_cache(&self, name: &str) -> Result<PathBuf> {
-        let (folder, of_first_release) =
-            (self.entry("caches", &format!("{name}.mlimg")), self.folder("caches").join(name));
-        if !folder.exists() && std::fs::rename(of_first_release, &folder).is_err() {
-            fs_err::create_dir_all(&folder)?;
+    /// The folder for one of the steps' caches, which need not exist. Unless it `lasts`, it ends with this process.
+    pub fn cache_folder(&self, name: &str, lasts: bool) -> PathBuf {
+        if lasts { self.entry("caches", &format!("{name}.mlimg")) } else { self.scratch.path().join(name) }
+    }
+
+    /// Moves to `folder` the cache that a release has kept for a manifest's step, if there is one.
+    pub fn take_over_step_cache(&self, step: &str, folder: &Path) {
+        for earlier in [self.entry("caches", &format!("{step}.mlimg")), self.folder("caches").join(step)] {
+            if std::fs::rename(earlier, folder).is_ok() {
+                break;
+            }
         }
-        Ok(folder)
     }
 
     /// For a program that reads settings, or code, from its working folder.

@@ -23,6 +23,8 @@ pub trait SharedResults: Send + Sync {
     fn recall(&self, store: &Store, kind: &str, key: &Digest) -> Option<Vec<u8>>;
     /// Shares the result, unless it is shared already.
     fn offer(&self, store: &Store, kind: &str, key: &Digest, value: &dyn Fn() -> Result<Value>);
+    /// Shares it in the place of any earlier one.
+    fn replace(&self, store: &Store, kind: &str, key: &Digest, value: &dyn Fn() -> Result<Value>);
 }
 
 type Deferred = HashMap<Digest, (Blob, Arc<dyn Supplier>)>;

@@ -2,6 +2,10 @@
 
 use std::io::Write;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use sha2::{Digest, Sha256};
+
 use super::Project;
 use super::images::Files;
 use super::servers::{Response, Server};
@@ -11,13 +15,19 @@ pub struct Wheel {
     version: String,
     headers: String,
     files: Vec<(String, Vec<u8>)>,
+    has_hashes: bool,
 }
 
 impl Wheel {
     /// With a module of the same name that holds `VERSION`.
     pub fn new(name: &str, version: &str) -> Self {
-        let wheel =
-            Self { name: name.replace('-', "_"), version: version.into(), headers: String::new(), files: Vec::new() };
+        let wheel = Self {
+            name: name.replace('-', "_"),
+            version: version.into(),
+            headers: String::new(),
+            files: Vec::new(),
+            has_hashes: false,
+        };
         let module = format!("{}/__init__.py", wheel.name);
         wheel.file(&module, format!("VERSION = '{version}'\n"))
     }
@@ -37,13 +47,18 @@ impl Wheel {
         self
     }
 
+    /// In its RECORD.
+    pub fn with_hashes(self) -> Self {
+        Self { has_hashes: true, ..self }
+    }
+
     pub fn file_name(&self) -> String {
         format!("{}-{}-py3-none-any.whl", self.name, self.version)
     }
 
     /// All its files, as they are in site-packages.
     pub fn contents(&self) -> Vec<(String, Vec<u8>)> {
-        let Self { name, version, headers, files } = self;
+        let Self { name, version, headers, files, has_hashes } = self;
         let info = |file: &str| format!("{name}-{version}.dist-info/{file}");
         let mut files = files.clone();
         files.push((
@@ -51,12 +66,12 @@ impl Wheel {
             format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{headers}").into(),
         ));
         files.push((info("WHEEL"), "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n".into()));
-        let record: String = files
-            .iter()
-            .map(|(path, _)| path.clone())
-            .chain([info("RECORD")])
-            .map(|path| if path.contains(',') { format!("\"{path}\",,\n") } else { path + ",,\n" })
-            .collect();
+        let row = |(path, content): &(String, Vec<u8>)| {
+            let path = if path.contains(',') { format!("\"{path}\"") } else { path.clone() };
+            let hash = has_hashes.then(|| format!("sha256={}", BASE64_URL_SAFE_NO_PAD.encode(Sha256::digest(content))));
+            format!("{path},{},\n", hash.unwrap_or_default())
+        };
+        let record: String = files.iter().map(row).chain([info("RECORD") + ",,\n"]).collect();
         files.push((info("RECORD"), record.into()));
         files
     }

@@ -1,0 +1,85 @@
+//! Makes the image's layers from the loose ones of its steps: only the files that are left, grouped by what owns them.
+
+mod merge;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+
+use anyhow::{Context, Result};
+
+use super::assembly::{Assembly, cached_layer};
+use super::unshipped::Wheels;
+use crate::inputs::record::{Fetcher, Response};
+use crate::oci::layer::{Layer, Loose, Places};
+use crate::packages::owners::Owners;
+use crate::packages::python::members_of;
+use crate::platform::parallel;
+use crate::platform::store::{Digest, key};
+use crate::report::progress::Task;
+use merge::Merged;
+use plan::Group;
+
+/// Each layer that is being written has a few chunks in memory for each of its workers.
+const MOST_WORKERS: usize = 6;
+
+key! {
+    /// Nothing else counts, so the layer outlasts a change to any other package, step or base.
+    struct Shipped: "shipped" => Layer { files: Digest, wheels: Vec<Digest> }
+}
+
+pub fn run(assembly: &mut Assembly) -> Result<()> {
+    let store = assembly.machine.store;
+    let unshipped = assembly.unshipped.take().context("the image has no loose layers")?;
+    let mut merged = Merged::default();
+    for (number, step) in unshipped.steps.iter().enumerate() {
+        let loose = Loose::read(store, &step.layer)?;
+        let owners = Owners::of(store, &step.layer, &loose)?;
+        merged.add(number, loose, owners.each(), &unshipped.tree_of_base);
+    }
+    merged.add_deletions(&unshipped.tree_of_base)?;
+
+    // The last layer is still to come.
+    let room = assembly.most_layers.map_or(usize::MAX, |most| most.saturating_sub(assembly.image.layers.len() + 1));
+    let groups = plan::groups(&merged, &unshipped.steps, assembly.format, room);
+    // The largest first, so that no worker is left with one at the end.
+    let mut by_size = Vec::from_iter(groups.iter().enumerate());
+    by_size.sort_by_key(|(_, group)| Reverse(group.size));
+    let workers = assembly.machine.workers.min(MOST_WORKERS);
+    let mut layers = parallel::map(workers, &by_size, |(position, group)| {
+        let wheels = unshipped.wheels.of_owners(|owner| group.owners.contains(owner));
+        let layer = layer_of(assembly, group, &merged.with_parents(&group.paths)?, &wheels, workers)?;
+        assembly.listeners.announce(&layer);
+        Ok((*position, layer))
+    })?;
+    layers.sort_by_key(|(position, _)| *position);
+
+    assembly.image = unshipped.base.as_ref().clone();
+    for ((_, layer), group) in layers.into_iter().zip(&groups) {
+        assembly.image.push(layer, &group.label);
+    }
+    Ok(())
+}
+
+fn layer_of(assembly: &Assembly, group: &Group, files: &Loose, wheels: &Wheels, workers: usize) -> Result<Layer> {
+    let Assembly { machine, format, .. } = *assembly;
+    let store = machine.store;
+    let key = Shipped { files: files.digest()?, wheels: wheels.0.keys().copied().collect() };
+    cached_layer(machine, format, &key, || {
+        let _task = if group.size < format.own_layer_from {
+            Task::silent()
+        } else {
+            Task::start(&format!("Writing {}", group.label), None)
+        };
+        let lost = wheels.responses().filter(|wheel| wheel.blob().is_some_and(|blob| !store.has(&blob)));
+        Fetcher { machine, layers: &[] }.ahead(&Vec::from_iter(lost.cloned()))?;
+        store.gather(files.holders().into_iter())?;
+        let mut streams = Places::new();
+        for wheel in wheels.responses().filter_map(Response::blob) {
+            streams.extend(members_of(store, wheel)?);
+        }
+        streams.retain(|content, _| content.size >= format.spliced_from);
+        files.compress(store, &streams, workers)
+    })
+}
