@@ -137,9 +137,9 @@ impl Project {
         let Resolved { mut pinned, build, pins } = self.resolve(machine, &lock, &before, upgrade, occasion)?;
         let mut update = Update::default();
         if let Some(pins) = pins {
-            let carried = recording::carried(machine, &pinned, &pins.steps)?;
+            let carried = recording::carried(machine, &pinned, &pins)?;
             let hidden = self.masks(&lock).hide(pins)?;
-            update.kept_by_nobody = recording::tell_of_what_nobody_keeps(&pinned, &hidden.steps, &carried);
+            update.kept_by_nobody = recording::tell_of_what_nobody_keeps(&pinned, &hidden, &carried);
             update.changes = hidden.changes_since(&self.earlier_pins(&lock, &build, &before)?);
             update.is_new = self.write(machine, &mut lock, build.clone(), hidden, carried)?;
             pinned.steps = self.known(&lock)?.steps;

@@ -15,6 +15,7 @@ mod options;
 mod prepare;
 mod script;
 mod ship;
+mod source;
 mod source_builds;
 mod step;
 mod step_wheels;
@@ -34,7 +35,7 @@ use anyhow::{Context, Result};
 
 use crate::graph::{Executor, Graph, Inputs, Node, NodeId, Operation, Scheduler};
 use crate::machine::Machine;
-use crate::packages::source::Sources;
+
 pub use assembly::{Assembly, Listeners, StepReport};
 pub use copy::{check_copied, keep_copied};
 use given::{Given, Outcome};
@@ -95,11 +96,7 @@ impl<'a> Executor for Run<'_, 'a> {
         let given = Given { node: &self.graph[id], inputs };
         let listeners = if self.shipped.contains(&id) { options.listeners.clone() } else { Listeners::default() };
         Ok(match &given.node.operation {
-            Operation::Source(source) => {
-                let mut sources = Sources::default();
-                sources.add(machine, &source.name, source.pin.clone(), folder, source.format)?;
-                Outcome::Source(sources)
-            }
+            Operation::Source(wish) => Outcome::Source(source::fetch(machine, folder, wish)?),
             Operation::Base(base) => Outcome::Image(base::start(machine, folder, listeners, base, &given)?.into()),
             Operation::Tools(tools) => Outcome::Tools(source_builds::tools(given.below()?, tools)?.into()),
             _ => {

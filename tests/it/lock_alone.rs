@@ -83,6 +83,53 @@ fn what_nobody_keeps_is_missed_before_the_first_step_and_read_from_a_cache_witho
 }
 
 #[test]
+fn what_an_add_downloads_is_carried_or_listed_and_saved() {
+    need!("busybox", "docker-registry");
+    let mut project = Project::on_busybox();
+    let _upstream = Upstream::start(&project);
+    let publish = |project: &Project, seed| {
+        project.write("web/large", noise(seed, 1 << 20));
+        ["small", "signed"].iter().for_each(|name| project.write(&format!("web/{name}"), format!("{name} {seed}")));
+    };
+    publish(&project, 1);
+    project.dockerfile("ADD http://web.test/small /");
+    let digest = project.mlimg("build Dockerfile").ok();
+    publish(&project, 2);
+    assert_eq!(build_in_a_clone(&mut project, "base").ok(), digest);
+
+    project.dockerfile("ADD http://web.test/large http://me:madeUp@web.test/signed /");
+    project.mlimg("lock Dockerfile").exits(0).says(&["web.test/large (1.00 MiB)", "web.test/signed (8 B)"]);
+    let registry = Registry::start(&project, None);
+    let build = format!("build Dockerfile --locked --cache {}/cache", registry.host);
+    let digest = project.mlimg(&build).ok();
+    publish(&project, 3);
+    project.empty_the_store();
+    assert_eq!(project.mlimg(&build).ok(), digest);
+}
+
+#[test]
+fn a_lock_that_a_tool_writes_from_its_index_is_carried_in_place_of_that_index() {
+    let mut project = Project::new();
+    let _upstream = Upstream::start(&project);
+    project.share_uv(".");
+    upstream::wheels(&project, "a", "1");
+    // uv writes down each file of the version that it chose, and takes only one.
+    let page = project.read("web/simple/a/index.html");
+    project.write("web/simple/a/index.html", page.replace("py3-none-any", "cp311-cp311-win_amd64") + &page);
+    project.shell("cd web/files; cp a-1-py3-none-any.whl a-1-cp311-cp311-win_amd64.whl").ok();
+    project.write(
+        "pyproject.toml",
+        "[project]\nname = 'p'\nversion = '1'\nrequires-python = '>=3.11'\ndependencies = ['a']",
+    );
+    let sync = "RUN --mount=source=uv,target=/uv /uv sync -q --default-index https://web.test/simple";
+    project.write("Dockerfile", format!("FROM oci:{}\nCOPY pyproject.toml /\n{sync}", DEBIAN.folder.display()));
+    let built = project.mlimg("build Dockerfile").exits(0).says(&["the lock carries", "/uv.lock"]);
+    contains(&project.inside("cat /uv.lock"), &["win_amd64", "py3-none-any"]);
+    project.shell("rm -r web/simple").ok();
+    assert_eq!(build_in_a_clone(&mut project, "uv pyproject.toml").ok(), built.stdout);
+}
+
+#[test]
 fn branches_that_move_different_packages_merge_and_a_conflict_is_mended() {
     need!("git");
     let project = Project::new();

@@ -6,18 +6,26 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 
 use crate::commands::locked::PinnedDockerfile;
-use crate::documents::lockfile::pins::StepPin;
+use crate::documents::lockfile::pins::Pins;
 use crate::graph::Operation;
 use crate::inputs::cut::carry::{self, Answer};
 use crate::inputs::cut::served;
+use crate::inputs::record::Response;
 use crate::machine::Machine;
 use crate::platform::store::Digest;
+use crate::platform::{WebUrl, http};
 use crate::text;
 
 const MOST_LISTED: usize = 40;
 
-/// `steps` has a pin for each `RUN`, in order.
-pub fn carried(machine: &Machine, pinned: &PinnedDockerfile, steps: &[StepPin]) -> Result<BTreeMap<Digest, Vec<u8>>> {
+/// What the `ADD`s download.
+fn added(pins: &Pins) -> Vec<Response> {
+    pins.sources.iter().filter_map(Response::of_source).collect()
+}
+
+/// `pins` has one for each `RUN`, in order.
+pub fn carried(machine: &Machine, pinned: &PinnedDockerfile, pins: &Pins) -> Result<BTreeMap<Digest, Vec<u8>>> {
+    let steps = &pins.steps;
     let lowered = pinned.lowered(None)?;
     let mut answers = Vec::new();
     for (run, pin) in lowered.runs.iter().zip(steps) {
@@ -25,24 +33,32 @@ pub fn carried(machine: &Machine, pinned: &PinnedDockerfile, steps: &[StepPin]) 
         let answer = |response| Answer { response, may_have_needed_a_secret: has_secrets };
         answers.extend(pin.recorded.responses.iter().map(answer));
     }
+    let added = added(pins);
+    for response in &added {
+        // An `ADD` is given every login, and its query may be a signature.
+        let url = WebUrl::foreign(&response.request.url)?;
+        let has_a_login = [&url, &machine.http.mirrored(&url)?].iter().any(|url| http::login_for(url).is_some());
+        answers.push(Answer { response, may_have_needed_a_secret: has_a_login || url.url().query().is_some() });
+    }
     let private = Vec::from_iter(pinned.flags.arguments.values().cloned());
     let random = steps.iter().filter_map(|pin| Some(pin.random?.blob.digest));
     let all = carry::choose(machine, &answers, &private)?.into_iter().chain(random);
     all.map(|digest| Ok((digest, machine.store.read(&digest)?))).collect()
 }
 
-/// `steps` are as the lock has them, so with no argument's value.
+/// `pins` are as the lock has them, so with no argument's value.
 pub fn tell_of_what_nobody_keeps(
     pinned: &PinnedDockerfile,
-    steps: &[StepPin],
+    pins: &Pins,
     carried: &BTreeMap<Digest, Vec<u8>>,
 ) -> Vec<String> {
     let mut all = BTreeSet::new();
-    for pin in steps {
-        for response in served(&pin.recorded).iter().filter(|response| response.is_success() && !response.lasts()) {
-            let blob = response.blob().filter(|blob| !carried.contains_key(&blob.digest));
-            all.extend(blob.map(|blob| (response.request.url.clone(), blob.size)));
-        }
+    let responses = pins.steps.iter().flat_map(|pin| served(&pin.recorded)).chain(added(pins));
+    for response in responses.filter(|response| response.is_success() && !response.lasts()) {
+        let blob = response.blob().filter(|blob| !carried.contains_key(&blob.digest));
+        all.extend(blob.map(|blob| (response.request.url, blob.size)));
+    }
+    for pin in &pins.steps {
         all.extend(
             pin.kept.map(|layer| (format!("the layer of the step {} of {}", pin.name, pin.stage), layer.blob.size)),
         );

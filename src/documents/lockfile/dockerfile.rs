@@ -265,8 +265,9 @@ impl DockerfileLock {
     fn keep_only_named_files(&mut self) {
         let responses = self.steps.iter().flat_map(|entry| &entry.recorded.responses);
         let bodies = responses.flat_map(|Response { sha256, request, .. }| [*sha256, request.body]).flatten();
+        let added = self.sources.iter().filter_map(|entry| entry.pin.sha256);
         let random = self.beside.proofs.values().filter_map(|proven| Some(proven.random?.blob.digest));
-        let named: BTreeSet<_> = bodies.chain(random).collect();
+        let named: BTreeSet<_> = bodies.chain(random).chain(added).collect();
         self.beside.carried.retain(|digest, _| named.contains(digest));
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::documents::manifest::Proof;
 use crate::inputs::cut::{Fact, Recorded};
+use crate::inputs::record::Response;
 use crate::oci::image::Platform;
 use crate::oci::layer::Layer;
 use crate::packages::source;
@@ -78,7 +79,9 @@ impl Pins {
     /// The bodies and layers that recording has pinned. They may be had nowhere else.
     pub fn recorded_blobs(&self) -> Vec<Blob> {
         let layers = self.steps.iter().flat_map(|step| step.kept.into_iter().chain(step.random));
-        self.steps.iter().flat_map(|step| step.recorded.blobs()).chain(layers.map(|layer| layer.blob)).collect()
+        let added = self.sources.iter().filter_map(|pin| Response::of_source(pin)?.blob());
+        let bodies = self.steps.iter().flat_map(|step| step.recorded.blobs()).chain(added);
+        bodies.chain(layers.map(|layer| layer.blob)).collect()
     }
 
     pub fn changes_since(&self, old: &Self) -> Vec<Change> {

@@ -11,6 +11,7 @@ use super::secrets::{STAND_IN_START, Secrets};
 use super::wire::Request;
 use crate::format::Format;
 use crate::packages::apt::InSnapshot;
+use crate::packages::source;
 use crate::platform::store::{Blob, Digest};
 use crate::text;
 use crate::text::is_default;
@@ -178,6 +179,12 @@ fn without_token_in_path(url: &str) -> String {
 impl Response {
     pub fn empty(request: Asked, status: u16) -> Self {
         Self { status, sha256: None, size: None, request, headers: BTreeMap::new(), made: None }
+    }
+
+    /// The file of a source that is a download, as a step would have got it.
+    pub fn of_source(pin: &source::Pin) -> Option<Self> {
+        let request = Asked::get(pin.url.as_ref()?.url().as_str());
+        Some(Self { sha256: Some(pin.sha256?), size: Some(pin.size?), ..Self::empty(request, 200) })
     }
 
     /// The text of a page that was made from a lock.
