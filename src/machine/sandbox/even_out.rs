@@ -22,6 +22,7 @@ pub fn even_out(path: &Path, dates: Option<&Dates>) -> io::Result<Option<Vec<u8>
         ("history", Some(_)) if path.ends_with("conda-meta/history") => {
             &|bytes| conda_history(bytes).map(|()| sort_linked_packages(bytes))
         }
+        (_, Some(_)) if name.ends_with(".json") && path.with_file_name("").ends_with("conda-meta") => &sort_needs,
         ("RECORD", _) => &without_uv_cache,
         ("urls.txt", Some(_)) if path.iter().any(|part| part == "pkgs") => &|bytes| sorted_lines(bytes),
         (_, Some(_)) if sqlite::is_of_rpm(name, "-wal") => &|bytes| sqlite::empty_if_spent(path, bytes),
@@ -56,6 +57,23 @@ fn sort_linked_packages(history: &mut Vec<u8>) {
         run.sort();
     }
     *history = lines.concat();
+}
+
+/// conda's solver lists what a package needs in an order that follows from the rest of its channel.
+fn sort_needs(record: &mut Vec<u8>) -> Option<()> {
+    let mut text = String::from_utf8(record.clone()).ok()?;
+    for key in ["depends", "constrains"] {
+        let opening = format!("\n  \"{key}\": [\n");
+        let Some(start) = text.find(&opening).map(|position| position + opening.len()) else { continue };
+        let end = start + text[start..].find("\n  ]")?;
+        let mut lines = Vec::from_iter(text[start..end].split(",\n"));
+        if lines.iter().all(|line| serde_json::from_str::<String>(line).is_ok()) {
+            lines.sort_unstable();
+            text.replace_range(start..end, &lines.join(",\n"));
+        }
+    }
+    *record = text.into();
+    Some(())
 }
 
 /// micromamba adds each package as its download ends.
@@ -141,4 +159,15 @@ fn git_index(bytes: &mut [u8]) -> Option<()> {
     }
     hash.copy_from_slice(&Sha1::digest(content));
     Some(())
+}
+
+#[test]
+fn the_needs_in_a_conda_record_are_sorted_and_nothing_else_is() {
+    let record = |needs: [&str; 2]| {
+        let record = serde_json::json!({"constrains": [], "depends": needs, "files": ["z", "a"]});
+        serde_json::to_vec_pretty(&record).unwrap()
+    };
+    let mut unsorted = record(["python >=3.11,<3.12", "archspec"]);
+    sort_needs(&mut unsorted).unwrap();
+    assert_eq!(unsorted, record(["archspec", "python >=3.11,<3.12"]));
 }
