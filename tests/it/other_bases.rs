@@ -46,6 +46,7 @@ fn debian_11_and_13() {
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn a_python_in_usr_local_and_a_conda_prefix() {
     need!("root", "micromamba");
     for prefix in ["/usr/local", "/opt/conda"] {

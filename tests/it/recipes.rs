@@ -64,6 +64,7 @@ fn the_real_modelopt_quantizes_on_the_cpu_and_bad_results_fail() {
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn tensorrt_llm_goes_from_a_model_to_tokens_and_each_stage_has_its_diagnosis() {
     need!("gcc");
     let project = Project::new();
@@ -93,6 +94,7 @@ fn tensorrt_llm_goes_from_a_model_to_tokens_and_each_stage_has_its_diagnosis() {
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn a_tensorrt_llm_without_engines_generates_and_claims_none() {
     need!("gcc");
     let project = Project::new();

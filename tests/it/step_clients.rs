@@ -64,6 +64,7 @@ RUN sudo curl -fsS https://web.test/file -o /sudo"#
 }
 
 #[test]
+#[ignore = "scripts/long-tests runs it"]
 fn a_recording_outlives_its_repositorys_key_and_the_links_of_git_lfs() {
     need!("gpg", "dpkg-scanpackages", "git-lfs");
     let project = Project::new();
