@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::clock::Clock;
-use super::unshipped::{LooseStep, Unshipped};
+use super::unshipped::{LooseStep, MadeBy, Unshipped};
 use crate::format::Format;
 use crate::graph::{EmptyLayer, Recording, Site};
 use crate::machine::Machine;
@@ -132,6 +132,9 @@ impl Assembly<'_> {
             user: String,
             workdir: String,
             shell: Vec<String>,
+            /// What is made on it has then another form. Without that, the keys are those of the releases.
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            is_loose: bool,
         }
         Digest::of_value(&Content {
             format: self.format,
@@ -142,6 +145,7 @@ impl Assembly<'_> {
             user: self.image.setting("User"),
             workdir: self.image.setting("WorkingDir"),
             shell: self.image.shell(),
+            is_loose: self.unshipped.is_some(),
         })
     }
 
@@ -172,7 +176,13 @@ impl Assembly<'_> {
     }
 
     /// For a layer that may change any file.
-    pub fn push_of_step(&mut self, mut layer: Layer, site: &Site, empty_layer: EmptyLayer) -> Result<()> {
+    pub fn push_of_step(
+        &mut self,
+        mut layer: Layer,
+        site: &Site,
+        empty_layer: EmptyLayer,
+        made_by: MadeBy,
+    ) -> Result<()> {
         let store = self.machine.store;
         if empty_layer == EmptyLayer::Dropped && list(store, &layer)?.is_empty() {
             return Ok(());
@@ -183,11 +193,7 @@ impl Assembly<'_> {
                 let loosen = || Loose::read(store, &layer)?.save(store);
                 layer = cached_layer(self.machine, self.format, &Loosened { layer: layer.blob.digest }, loosen)?;
             }
-            unshipped.steps.push(LooseStep {
-                layer,
-                label: site.label.clone(),
-                is_local: !site.local_files.is_empty(),
-            });
+            unshipped.steps.push(LooseStep { layer, label: site.label.clone(), made_by });
         }
         self.push(layer, &site.label)?;
         // It may have added accounts.

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use super::assembly::{Assembly, cached_layer};
 use super::clock::Clock;
 use super::given::{Given, Outcome};
+use super::unshipped::MadeBy;
 use crate::format::Format;
 use crate::graph::operation::Copy;
 use crate::inputs::transfer::{self, Chosen, Destination, Manner, Placed, Times, Transfer};
@@ -30,7 +31,8 @@ pub fn add(assembly: &mut Assembly, given: &Given, copy: &Copy) -> Result<()> {
     let make = || layer(assembly, given, &copy.transfer, Manner::Over);
     let layer = cached_layer(assembly.machine, assembly.format, &Copied { operation: given.key()? }, make);
     let layer = layer.with_context(|| format!("the step {}: cannot copy to {}", site.step, copy.transfer.to))?;
-    assembly.push_of_step(layer, site, copy.empty_layer)
+    let made_by = if copy.transfer.pack.is_some() { MadeBy::CopyFromContext } else { MadeBy::Other };
+    assembly.push_of_step(layer, site, copy.empty_layer, made_by)
 }
 
 pub fn mounted(assembly: &Assembly, given: &Given, mount: &Transfer) -> Result<Layer> {

@@ -23,8 +23,14 @@ pub struct Unshipped {
 pub struct LooseStep {
     pub layer: Layer,
     pub label: String,
-    /// Whether it has the project's own files.
-    pub is_local: bool,
+    pub made_by: MadeBy,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum MadeBy {
+    /// It has the project's own files, which change most often.
+    CopyFromContext,
+    Other,
 }
 
 /// Downloads by their hashes, each with the package that its name states.

@@ -134,10 +134,14 @@ CMD ["python3", "main.py"]"#,
     project.mlimg("build app.toml --verify --check -o oci:by-manifest").ok();
     assert_eq!(project.mlimg("run -- python3 main.py").ok(), "2 1234 one");
 
+    // The layers are split in other ways, and each image's own lock says how it was made.
+    let describe = "cd /; find app etc home usr/local -type f | sort | xargs -d '\\n' stat -c '%n %a %u:%g %s'
+        find app home usr/local -type f | sort | xargs -d '\\n' md5sum";
+    let describe = |image: &str| project.mlimg(&format!("run {image} -- sh -c \"{describe}\"")).ok();
     project.mlimg(&format!("build Dockerfile --base oci:{} -o oci:direct", DEBIAN.folder.display())).ok();
     let [by_manifest, direct] = ["by-manifest", "direct"].map(|name| Layout::read(&project.path(name)));
-    // The last layer has the lock, which says how each was made.
-    assert_eq!(by_manifest.layers().split_last().unwrap().1, direct.layers().split_last().unwrap().1);
+    contains(&describe("oci:direct"), &["app/main.py 644 1234:1234", "a-2.dist-info"]);
+    assert_eq!(describe("oci:by-manifest"), describe("oci:direct"));
     assert!(direct.entries(0).keys().all(|path| "usr/share/mlimg/lock.toml".starts_with(path)));
     assert_eq!(by_manifest.config["config"], direct.config["config"]);
 }

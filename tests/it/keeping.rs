@@ -17,7 +17,8 @@ fn responses_outlast_a_prune_and_a_limit_while_their_lock_is_away() {
     need!("busybox");
     let project = Project::on_busybox();
     let _web = moving(&project);
-    project.dockerfile("RUN wget -qO /page web.test/page");
+    // A download that the step left as it is would be kept with the step's result.
+    project.dockerfile("RUN wget -qO- web.test/page | md5sum >/sum");
     let digest = project.mlimg("build Dockerfile").ok();
     let away = "mv Dockerfile.lock elsewhere; $MLIMG cache prune --keep-days 0";
     project.shell(away).ok();

@@ -115,8 +115,7 @@ fn a_lock_that_a_tool_writes_from_its_index_is_carried_in_place_of_that_index() 
     upstream::wheels(&project, "a", "1");
     // uv writes down each file of the version that it chose, and takes only one.
     let page = project.read("web/simple/a/index.html");
-    project.write("web/simple/a/index.html", page.replace("py3-none-any", "cp311-cp311-win_amd64") + &page);
-    project.shell("cd web/files; cp a-1-py3-none-any.whl a-1-cp311-cp311-win_amd64.whl").ok();
+    project.write("web/simple/a/index.html", page.clone() + &page.replace("-py3-none-any.whl", ".tar.gz"));
     project.write(
         "pyproject.toml",
         "[project]\nname = 'p'\nversion = '1'\nrequires-python = '>=3.11'\ndependencies = ['a']",
@@ -124,7 +123,7 @@ fn a_lock_that_a_tool_writes_from_its_index_is_carried_in_place_of_that_index() 
     let sync = "RUN --mount=source=uv,target=/uv /uv sync -q --default-index https://web.test/simple";
     project.write("Dockerfile", format!("FROM oci:{}\nCOPY pyproject.toml /\n{sync}", DEBIAN.folder.display()));
     let built = project.mlimg("build Dockerfile").exits(0).says(&["the lock carries", "/uv.lock"]);
-    contains(&project.inside("cat /uv.lock"), &["win_amd64", "py3-none-any"]);
+    contains(&project.inside("cat /uv.lock"), &["a-1.tar.gz", "py3-none-any"]);
     project.shell("rm -r web/simple").ok();
     assert_eq!(build_in_a_clone(&mut project, "uv pyproject.toml").ok(), built.stdout);
 }

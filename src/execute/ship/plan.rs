@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use super::merge::Merged;
-use crate::execute::unshipped::LooseStep;
+use crate::execute::unshipped::{LooseStep, MadeBy};
 use crate::format::Format;
 use crate::oci::layer::Kind;
 use crate::packages::owners::{Ecosystem, Owner};
@@ -72,7 +72,7 @@ pub fn groups(merged: &Merged, steps: &[LooseStep], format: Format, room: usize)
         Unit::Package(..) => Rank::LargePackage(Reverse(size.ilog(4))),
         Unit::File(step, _) => Rank::LargeOfStep(step),
         Unit::Bucket(..) => Rank::SmallPackages,
-        Unit::Step(step) if steps[step].is_local => Rank::Local,
+        Unit::Step(step) if steps[step].made_by == MadeBy::CopyFromContext => Rank::Local,
         Unit::Step(step) if size >= format.own_layer_from => Rank::LargeOfStep(step),
         Unit::Step(_) => Rank::SmallOfStep,
     };

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::merge::Merged;
 use super::plan::{Group, groups};
 use crate::dice::Dice;
-use crate::execute::unshipped::LooseStep;
+use crate::execute::unshipped::{LooseStep, MadeBy};
 use crate::format::Format;
 use crate::oci::layer::{Entry, Fingerprint, Item, Kind, Layer, Loose, Node, Shape, Tree};
 use crate::packages::owners::{Ecosystem, Owner};
@@ -60,7 +60,8 @@ fn random_steps_ship_the_tree_that_they_left() {
             merged.add(step, Loose::read(&store, layer).unwrap(), std::iter::repeat(None), &tree);
         }
         merged.add_deletions(&tree).unwrap();
-        let step = |layer: &Layer| LooseStep { layer: *layer, label: String::new(), is_local: dice.below(2) == 0 };
+        let step =
+            |layer: &Layer| LooseStep { layer: *layer, label: String::new(), made_by: made_by(dice.below(2) == 0) };
         let groups = groups(&merged, &Vec::from_iter(above.iter().map(step)), Format::NEWEST, 9);
         let shipped = groups.iter().map(|group| merged.with_parents(&group.paths).unwrap().save(&store).unwrap());
         let shipped = Vec::from_iter(base.iter().copied().chain(shipped));
@@ -84,7 +85,7 @@ fn planned(steps: &[Vec<(String, u64, Option<&str>)>], room: usize) -> Vec<Group
         }
         merged.add(step, loose, owners.values().map(Option::as_ref), &Tree::default());
     }
-    let step = |number| LooseStep { layer, label: format!("step {number}"), is_local: number == 0 };
+    let step = |number| LooseStep { layer, label: format!("step {number}"), made_by: made_by(number == 0) };
     groups(&merged, &Vec::from_iter((0..steps.len()).map(step)), Format::NEWEST, room)
 }
 
@@ -113,4 +114,8 @@ fn the_layers_fit_any_room_and_lose_no_file() {
         assert!((room.min(40) / 5..=room.min(40) + 1).contains(&groups.len()), "{room}: {}", groups.len());
         assert_eq!(BTreeSet::from_iter(groups.iter().flat_map(|group| &group.paths)).len(), names.len());
     }
+}
+
+fn made_by(is_local: bool) -> MadeBy {
+    if is_local { MadeBy::CopyFromContext } else { MadeBy::Other }
 }

@@ -25,6 +25,7 @@ use anyhow::Result;
 use super::assembly::{Assembly, StepReport};
 use super::given::Given;
 use super::options::{EarlierResults, Network};
+use super::unshipped::MadeBy;
 use crate::graph::Run;
 use crate::inputs::record::{self, Mode, Response};
 pub use proven::has_kept;
@@ -45,7 +46,7 @@ pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, se
     let wheels = intake::wheels_of(&step, responses)?;
     assembly.unshipped.iter_mut().for_each(|unshipped| unshipped.wheels.join(&wheels));
     if let Some(layer) = report.result.layer {
-        assembly.push_of_step(layer, &given.node.site, run.empty_layer)?;
+        assembly.push_of_step(layer, &given.node.site, run.empty_layer, MadeBy::Other)?;
     }
     assembly.state.steps.push(report.into());
     Ok(())
