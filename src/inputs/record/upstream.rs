@@ -1,6 +1,6 @@
 //! Asking the real servers. Mirrors and logins are applied here, where the step and the lock do not see them.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Result, bail};
 use reqwest::Method;
@@ -13,6 +13,7 @@ use super::wire::Request;
 use crate::machine::Machine;
 use crate::packages::python::{configured, uv};
 use crate::platform::WebUrl;
+use crate::platform::held;
 use crate::platform::http::{self, Logins};
 
 const MOST_REDIRECTS: usize = 20;
@@ -112,18 +113,24 @@ pub fn is_lent_a_login(machine: &Machine, url: &str) -> Result<bool> {
     Ok(http::login_for(&machine.http.mirrored(&url)?).is_some() && logins_for(machine, &url)? == Logins::Lent)
 }
 
+fn public_and_own_index(machine: &Machine) -> Result<Option<(Url, Url)>> {
+    let Some(own) = own_index(machine).transpose()? else { return Ok(None) };
+    let public = uv::public_index(machine.store)?;
+    Ok(Some((format!("{public}/").parse()?, format!("{}/", own.as_folder()).parse()?)))
+}
+
 /// What is asked of the public Python index goes to this machine's, if it names one.
 fn on_own_index(machine: &Machine, url: &Url) -> Result<String> {
     static INDEXES: OnceLock<Option<(Url, Url)>> = OnceLock::new();
     // Only uv knows the public one, and a step that asks no index should not need uv.
     if INDEXES.get().is_none() && url.path().starts_with("/simple/") {
-        let own = own_index(machine);
-        let both = |own: WebUrl| {
-            let [public, own] = [&*uv::public_index(machine.store)?, own.as_folder()].map(|url| format!("{url}/"));
-            anyhow::Ok((public.parse()?, own.parse()?))
-        };
-        let both = own.map(|own| both(own?)).transpose()?;
-        INDEXES.get_or_init(|| both);
+        // A client asks for dozens of pages at once.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = held(&TURN);
+        if INDEXES.get().is_none() {
+            let both = public_and_own_index(machine)?;
+            INDEXES.get_or_init(|| both);
+        }
     }
     let Some(Some((public, own))) = INDEXES.get() else { return Ok(url.to_string()) };
     // A mirror's pages link to files beside its index.
