@@ -44,7 +44,7 @@ pub fn layer_of(step: &Step, folder: PathBuf, responses: &[Response]) -> Result<
     if above.any(|node| matches!(node.operation, Operation::Run(_))) {
         sandbox.adopt(folder, &layer)?;
     } else {
-        sandbox.remove(folder)?;
+        sandbox.remove_soon(&folder)?;
     }
     Ok(layer)
 }

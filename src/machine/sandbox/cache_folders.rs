@@ -67,15 +67,16 @@ enum Purpose {
 }
 
 impl Tidying {
-    pub fn run(&self) -> Result<Holdings> {
+    /// The folders that go are moved into `trash`.
+    pub fn run(&self, trash: &Path) -> Result<Holdings> {
         let mut holdings = Holdings::default();
-        self.visit(&self.folder, &mut holdings)?;
+        self.visit(&self.folder, trash, &mut holdings)?;
         holdings.has_a_secret = self.has_a_secret()?;
         Ok(holdings)
     }
 
     /// Returns whether anything is left in `folder`.
-    fn visit(&self, folder: &Path, holdings: &mut Holdings) -> Result<bool> {
+    fn visit(&self, folder: &Path, trash: &Path, holdings: &mut Holdings) -> Result<bool> {
         let inside = files::list(folder);
         let purpose = self.purpose_of(folder, &inside)?;
         if purpose == Some(Purpose::Compiled) {
@@ -91,7 +92,9 @@ impl Tidying {
                     false
                 }
                 (Some(_), _) => true,
-                (None, removal) if is_folder => !self.visit(&path, holdings)? && removal == Removal::AllButCompilers,
+                (None, removal) if is_folder => {
+                    !self.visit(&path, trash, holdings)? && removal == Removal::AllButCompilers
+                }
                 (None, Removal::AllButCompilers) => true,
                 (None, _) => {
                     holdings.has_others = true;
@@ -99,7 +102,7 @@ impl Tidying {
                 }
             };
             match goes {
-                true if is_folder => fs_err::remove_dir_all(path)?,
+                true if is_folder => fs_err::rename(path, tempfile::tempdir_in(trash)?.keep())?,
                 true => fs_err::remove_file(path)?,
                 false => is_any_left = true,
             }
@@ -173,7 +176,7 @@ fn downloads_and_a_compilers_cache_are_told_from_other_files() {
     let left_by = |removal| {
         let folder = folder.path().to_owned();
         let tidying = Tidying { folder, target: "/c".into(), of_compilers: vec![], removal, secrets: (vec![], 0) };
-        let has_others = tidying.run().unwrap().has_others;
+        let has_others = tidying.run(tempfile::tempdir().unwrap().path()).unwrap().has_others;
         (crate::text::join(all.split(' ').filter(|path| tidying.folder.join(path).exists()), " "), has_others)
     };
     assert_eq!(left_by(Removal::Nothing), (all.into(), true));

@@ -51,8 +51,13 @@ pub enum Work {
         is_kept: bool,
     },
     TakeIn(Intake),
-    /// Writes what the cache has then to that file.
-    TidyCache(Tidying, PathBuf),
+    TidyCache {
+        tidying: Tidying,
+        /// It gets the folders that are taken out.
+        trash: PathBuf,
+        /// It gets what the cache has then.
+        report: PathBuf,
+    },
     /// Ends with code 0 if the folder is whole, and otherwise removes it.
     Check {
         folder: PathBuf,
@@ -102,9 +107,9 @@ fn carry_out() -> Result<Option<u8>> {
         }
         Work::Move { from, to, is_kept } => replace(to, from).and_then(|()| conclude(to, *is_kept)),
         Work::TakeIn(intake) => intake.run().map(|()| None),
-        Work::TidyCache(tidying, report) => {
-            tidying.run().and_then(|holdings| Ok(fs_err::write(report, serde_json::to_vec(&holdings)?).map(|()| None)?))
-        }
+        Work::TidyCache { tidying, trash, report } => tidying
+            .run(trash)
+            .and_then(|holdings| Ok(fs_err::write(report, serde_json::to_vec(&holdings)?).map(|()| None)?)),
         Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
         Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
         Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),

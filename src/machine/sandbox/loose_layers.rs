@@ -56,7 +56,7 @@ impl Sandbox<'_> {
         let unpacked = self.folder_of(layer);
         let _turn = folders::lock(&unpacked)?;
         if unpacked.exists() {
-            return self.remove(folder);
+            return self.remove_soon(&folder);
         }
         self.order(Work::Move { from: folder, to: unpacked, is_kept: true }, Self::silent())?;
         held(&self.whole).insert(layer.blob.digest);

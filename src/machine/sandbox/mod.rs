@@ -20,6 +20,7 @@ mod loose_layers;
 mod marshal;
 mod names;
 mod port;
+mod removals;
 mod renewed;
 mod root;
 mod signals;
@@ -72,6 +73,7 @@ pub struct Sandbox<'a> {
     whole: Mutex<BTreeSet<Digest>>,
     /// The helpers that have not been waited for, so that their numbers are still theirs.
     running: Mutex<Vec<Pid>>,
+    removals: Mutex<Vec<removals::Ongoing>>,
 }
 
 pub struct Output {
@@ -111,7 +113,14 @@ pub fn require_runnable(platform: Platform) -> Result<()> {
 
 impl<'a> Sandbox<'a> {
     pub fn new(store: &'a Store, workers: usize) -> Self {
-        Self { store, ids: IdMap::detect(), workers, whole: Mutex::default(), running: Mutex::default() }
+        Self {
+            store,
+            ids: IdMap::detect(),
+            workers,
+            whole: Mutex::default(),
+            running: Mutex::default(),
+            removals: Mutex::default(),
+        }
     }
 
     /// Kills what is running now. Each such job fails.
@@ -171,7 +180,10 @@ impl<'a> Sandbox<'a> {
 
     pub fn tidy_cache(&self, tidying: Tidying) -> Result<Holdings> {
         let report = self.store.temporary_file()?;
-        self.order(Work::TidyCache(tidying, report.path().to_owned()), Self::silent())?;
+        let trash = self.store.temporary_folder()?;
+        let work = Work::TidyCache { tidying, trash: trash.path().to_owned(), report: report.path().to_owned() };
+        self.order(work, Self::silent())?;
+        self.remove_soon(trash.path())?;
         Ok(serde_json::from_slice(&fs_err::read(report.path())?)?)
     }
 
@@ -189,13 +201,6 @@ impl<'a> Sandbox<'a> {
     /// Removes what killed runs left in the store. It may belong to subordinate IDs.
     pub fn sweep(&self) -> Result<()> {
         self.store.abandoned()?.into_iter().try_for_each(|folder| self.remove(folder))
-    }
-
-    pub fn remove(&self, folder: PathBuf) -> Result<()> {
-        if std::fs::remove_dir_all(&folder).is_err() {
-            self.order(Work::Remove { folder }, Self::silent())?;
-        }
-        Ok(())
     }
 
     /// Whether namespaces and an overlay can be made at all.
