@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::base::BasePackages;
 use crate::documents::manifest::{Pip, PipInputs, Provided, PythonGlob};
+use crate::graph::InFlight;
 use crate::packages::python::index::{Indexes, Listing, PackageFile};
 use crate::packages::python::requirements_file::Line;
 use crate::packages::python::sdist::{Placeholder, Sdist};
@@ -74,6 +75,8 @@ pub struct Catalog<'a> {
     /// The files of the earlier lock, which stay the choice for their versions.
     pub earlier: Vec<Digest>,
     pub projects: Mutex<BTreeMap<PackageName, Arc<Project>>>,
+    /// The names that are being looked up.
+    pub lookups: InFlight,
     pub knowledge: Mutex<BTreeMap<(PackageName, Version), Knowledge>>,
 }
 
@@ -133,12 +136,14 @@ impl Catalog<'_> {
     }
 
     pub fn project(&self, name: &PackageName) -> Result<Arc<Project>> {
-        if let Some(project) = held(&self.projects).get(name) {
-            return Ok(project.clone());
-        }
-        let project = Arc::new(self.gather(name).with_context(|| format!("cannot look up {name}"))?);
-        held(&self.projects).insert(name.clone(), project.clone());
-        Ok(project)
+        self.lookups.alone(Digest::of(name.as_ref()), || {
+            if let Some(project) = held(&self.projects).get(name) {
+                return Ok(project.clone());
+            }
+            let project = Arc::new(self.gather(name).with_context(|| format!("cannot look up {name}"))?);
+            held(&self.projects).insert(name.clone(), project.clone());
+            Ok(project)
+        })
     }
 
     /// Takes the pre-releases of `name` off the index, but for the base's.

@@ -140,6 +140,7 @@ impl<'a> Context<'a> {
             earlier,
             provided,
             projects,
+            lookups: Default::default(),
             knowledge,
             follows_versions,
             excluded,

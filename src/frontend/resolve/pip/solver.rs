@@ -35,7 +35,12 @@ impl Solver<'_> {
             let store = self.catalog.indexes.machine.store;
             let (answer, failure) = loopback::serve(
                 |path| self.catalog.answer(path, &exact),
-                |index| Ok(uv::solve(store, index, &question)),
+                |index| {
+                    std::thread::scope(|scope| {
+                        scope.spawn(|| self.look_ahead());
+                        Ok(uv::solve(store, index, &question))
+                    })
+                },
             )?;
             drop(task);
             let versions = match (failure, answer) {
@@ -82,6 +87,19 @@ impl Solver<'_> {
                 return Ok(solution);
             }
         }
+    }
+
+    /// While uv starts, gets what it will ask for first. A failure here is met again when uv asks, and is reported then.
+    fn look_ahead(&self) {
+        let look_up = |line: &&Line| {
+            let name = &line.requirement.name;
+            self.catalog.project(name)?;
+            if let Some(version) = self.question.preferred.get(name).filter(|it| line.requirement.allows(it)) {
+                self.catalog.knowledge(name, version).ok();
+            }
+            Ok(())
+        };
+        parallel::map(PARALLEL_TRANSFERS, &self.roots, look_up).ok();
     }
 
     /// What `pip check` would say of the image with this solution in it.
