@@ -71,20 +71,17 @@ impl Push {
             bail!(Problem::usage(format!("the image is {digest}, so it cannot be pushed as {other}")));
         }
         for (subject, image) in images {
-            let (manifest, documents) =
-                (store.read(subject)?, if attests { attestations(machine, subject, image)? } else { Vec::new() });
-            for (destination, _) in &self.repositories {
+            let manifest = store.read(subject)?;
+            let send_image = |(destination, _): &(Destination, _)| {
                 destination.send_blobs(store, image::blobs_of(&manifest)?)?;
-                destination.send_manifest(&subject.to_string(), &manifest)?;
-                for artifact in &documents {
-                    match destination.attach(store, subject, artifact) {
-                        // GitLab takes only the types that it knows. The image is worth more than its documents.
-                        Err(error) if error.is::<Rejected>() => {
-                            tracing::warn!("{} is left out: {error}", artifact.kind)
-                        }
-                        result => result?,
-                    }
-                }
+                destination.send_manifest(&subject.to_string(), &manifest)
+            };
+            let documents = parallel::beside(
+                || self.repositories.iter().try_for_each(send_image),
+                || if attests { attestations(machine, subject, image) } else { Ok(Vec::new()) },
+            )?;
+            for (destination, _) in &self.repositories {
+                attach_all(store, destination, &manifest, &documents)?;
             }
         }
         // Only now that every repository has everything.
@@ -101,6 +98,23 @@ impl Push {
     pub fn uploaded(&self) -> u64 {
         self.repositories.iter().map(|(destination, _)| destination.uploaded()).sum()
     }
+}
+
+fn attach_all(store: &Store, destination: &Destination, subject: &[u8], documents: &[Artifact]) -> Result<()> {
+    // GitLab takes only the types that it knows. The image is worth more than its documents.
+    let unless_rejected = |what: &str, error: anyhow::Error| {
+        if !error.is::<Rejected>() {
+            return Err(error);
+        }
+        tracing::warn!("{what} is left out: {error}");
+        Ok(())
+    };
+    let entries = parallel::map(PARALLEL_TRANSFERS, documents, |artifact| {
+        let sent = destination.send_referrer(store, subject, artifact);
+        sent.or_else(|error| unless_rejected(artifact.kind, error).map(|()| None))
+    })?;
+    let listed = destination.list_referrers(&Digest::of(subject), &Vec::from_iter(entries.into_iter().flatten()));
+    listed.or_else(|error| unless_rejected("the list of its SBOMs and provenance", error))
 }
 
 fn index(store: &Store, images: &[(Digest, Image)]) -> Result<Vec<u8>> {

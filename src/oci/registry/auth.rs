@@ -12,7 +12,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, WWW_AUTHENTICATE};
 use serde::Deserialize;
 
 use super::logins;
-use crate::platform::http::{self, Http};
+use crate::platform::http::{self, Content, Http};
 use crate::platform::{WebUrl, held};
 use crate::report::Problem;
 
@@ -34,7 +34,33 @@ pub struct Authenticator {
 }
 
 /// Makes a request anew, with its body, each time that it is to be sent.
-pub type Request<'a> = &'a dyn Fn(&Client) -> Result<RequestBuilder>;
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub make: &'a dyn Fn(&Client) -> Result<RequestBuilder>,
+    pub large_body: Option<&'a dyn Fn() -> Result<Content>>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(make: &'a dyn Fn(&Client) -> Result<RequestBuilder>) -> Self {
+        Self { make, large_body: None }
+    }
+
+    pub fn send_without_login(self, http: &Http, url: &WebUrl) -> Result<Response> {
+        self.send(http, url, None)
+    }
+
+    fn send(self, http: &Http, url: &WebUrl, grant: Option<&Grant>) -> Result<Response> {
+        let with_grant = |client: &Client| {
+            let request = (self.make)(client)?;
+            Ok(match grant {
+                Some(Grant::Basic(user, password)) => request.basic_auth(user, Some(password)),
+                Some(Grant::Bearer { token, .. }) => request.bearer_auth(token),
+                None => request,
+            })
+        };
+        http.send_once_with(url, with_grant, self.large_body.map(|open| open()).transpose()?)
+    }
+}
 
 pub fn is_refusal(status: StatusCode) -> bool {
     matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
@@ -69,15 +95,7 @@ impl Authenticator {
     }
 
     fn send_with_grant(&self, url: &WebUrl, request: Request) -> Result<Response> {
-        let send = |grant: Option<&Grant>| {
-            self.http.send_once(url, |client| {
-                Ok(match grant {
-                    Some(Grant::Basic(user, password)) => request(client)?.basic_auth(user, Some(password)),
-                    Some(Grant::Bearer { token, .. }) => request(client)?.bearer_auth(token),
-                    None => request(client)?,
-                })
-            })
-        };
+        let send = |grant: Option<&Grant>| request.send(&self.http, url, grant);
         let current = || held(&self.grant);
         let is_fresh = |grant: &Grant| !matches!(grant, Grant::Bearer { renew_at, .. } if *renew_at < Instant::now());
         // A challenge from where a redirect led is not the registry's, and gets no credentials.

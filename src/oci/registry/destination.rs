@@ -111,15 +111,29 @@ impl Destination {
         let image = self.endpoint.manifest(&subject.to_string())?;
         let image =
             image.ok_or_else(|| self.endpoint.missing(&format!("image {subject}")).hint("push it there first"))?;
-        let manifest = self.prepare(store, artifact, Some(describe_manifest(&image)?))?;
+        self.list_referrers(subject, self.send_referrer(store, &image, artifact)?.as_slice())
+    }
+
+    /// `subject` is a manifest that the repository has. Returns an entry for [`Self::list_referrers`], unless the
+    /// registry keeps that list itself.
+    pub fn send_referrer(&self, store: &Store, subject: &[u8], artifact: &Artifact) -> Result<Option<Value>> {
+        let manifest = self.prepare(store, artifact, Some(describe_manifest(subject)?))?;
         let reply = self.endpoint.put_manifest(&Digest::of(&manifest).to_string(), &manifest)?;
         if reply.headers().contains_key("oci-subject") {
-            return Ok(());
+            return Ok(None);
         }
         let mut entry = describe_manifest(&manifest)?;
-        (entry["artifactType"], entry["annotations"]) = (artifact.kind.into(), json!(artifact.annotations));
-        // With no referrers API, they are listed under a tag. It is read again after each write,
-        // since another client may be adding to it too.
+        entry["artifactType"] = artifact.kind.into();
+        entry["annotations"] = json!(artifact.annotations);
+        Ok(Some(entry))
+    }
+
+    /// With no referrers API, they are listed under a tag. It is read again after each write, since another client
+    /// may be adding to it too.
+    pub fn list_referrers(&self, subject: &Digest, entries: &[Value]) -> Result<()> {
+        if entries.is_empty() {
+            return Ok(());
+        }
         let tag = format!("sha256-{}", subject.hex());
         for attempt in 0..ATTEMPTS {
             let mut index = match self.endpoint.manifest(&tag)? {
@@ -130,10 +144,12 @@ impl Destination {
                 .get_mut("manifests")
                 .and_then(Value::as_array_mut)
                 .with_context(|| format!("the tag {tag} is not a list of referrers"))?;
-            if listed.iter().any(|other| other["digest"] == entry["digest"]) {
+            let is_missing = |entry: &&Value| listed.iter().all(|other| other["digest"] != entry["digest"]);
+            let missing = Vec::from_iter(entries.iter().filter(is_missing).cloned());
+            if missing.is_empty() {
                 return Ok(());
             }
-            listed.push(entry.clone());
+            listed.extend(missing);
             self.send_manifest(&tag, &sorted_json(&index)?)?;
             if attempt > 0 {
                 http::pause(attempt, None);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use backon::{BlockingRetryable, ConstantBuilder};
-use reqwest::blocking::Response;
+use reqwest::blocking::{Client, Response};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Method, StatusCode};
 
@@ -76,7 +76,7 @@ impl Endpoint {
         if url.url().origin() == self.url("")?.url().origin() {
             self.authenticator.send(url, request)
         } else {
-            self.http.send_once(url, request)
+            request.send_without_login(&self.http, url)
         }
     }
 
@@ -86,13 +86,13 @@ impl Endpoint {
         // A token can run out between being issued and being shown.
         let is_late =
             |result: &Result<Response>| result.as_ref().is_ok_and(|reply| reply.status() == StatusCode::UNAUTHORIZED);
-        let request: Request = &|client| {
+        let make = |client: &Client| {
             let request = client.request(method.clone(), url.url().clone()).headers(headers.clone());
             let has_body = ![Method::GET, Method::HEAD].contains(method);
             Ok(if has_body { request.header("content-length", body.len()).body(body.to_vec()) } else { request })
         };
         let is_worth_repeating = |result: &_, attempt| http::is_transient(result) || (attempt < 3 && is_late(result));
-        http::retry(ATTEMPTS, is_worth_repeating, || self.send_once(&url, request))
+        http::retry(ATTEMPTS, is_worth_repeating, || self.send_once(&url, Request::new(&make)))
     }
 
     /// Turns a status that is no success into an error, with the registry's own reasons.

@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use reqwest::blocking::{Body, Response};
+use reqwest::blocking::{Body, Client, Response};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, HeaderMap, LOCATION, RANGE};
 use reqwest::{Method, StatusCode};
 
+use super::auth::Request;
 use super::endpoint::{ATTEMPTS, Endpoint};
 use crate::platform::WebUrl;
-use crate::platform::http;
+use crate::platform::http::{self, Content, LARGE_BODY};
 use crate::platform::store::{Blob, Store};
 use crate::report::{Problem, progress::Task};
 
@@ -130,7 +131,7 @@ impl Upload<'_> {
     fn progress(&self, place: &WebUrl) -> Option<(WebUrl, u64)> {
         let reply = self
             .endpoint
-            .send_once(place, &|client| Ok(client.get(place.url().clone())))
+            .send_once(place, Request::new(&|client| Ok(client.get(place.url().clone()))))
             .ok()
             .filter(|reply| reply.status() == StatusCode::NO_CONTENT)?;
         let last: u64 = reply.headers().get(RANGE)?.to_str().ok()?.rsplit('-').next()?.parse().ok()?;
@@ -139,10 +140,14 @@ impl Upload<'_> {
 
     fn send(&self, method: Method, place: &WebUrl, part: Range<u64>, task: &Arc<Task>) -> Result<Response> {
         let length = part.end - part.start;
-        self.endpoint.send_once(place, &|client| {
+        let open = || -> Result<Content> {
             let mut file = self.store.open_blob(&self.blob.digest)?;
             file.seek(SeekFrom::Start(part.start))?;
             task.reset_to(part.start);
+            Ok(Box::new(Task::watch_shared(task.clone(), file.take(length))))
+        };
+        let is_large = length >= LARGE_BODY;
+        let make = |client: &Client| {
             // This limit is for the whole request, so it allows for a link of one megabit.
             let request =
                 client.request(method.clone(), place.url().clone()).timeout(Duration::from_secs(300 + (length >> 17)));
@@ -151,9 +156,10 @@ impl Upload<'_> {
             } else {
                 request
             };
-            let body = Body::sized(Task::watch_shared(task.clone(), file.take(length)), length);
-            Ok(request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, length).body(body))
-        })
+            let request = request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, length);
+            Ok(if is_large { request } else { request.body(Body::sized(open()?, length)) })
+        };
+        self.endpoint.send_once(place, Request { make: &make, large_body: is_large.then_some(&open) })
     }
 }
 

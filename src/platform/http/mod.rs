@@ -3,6 +3,7 @@
 
 mod download;
 mod guard;
+mod large_body;
 pub mod loopback;
 pub mod server;
 
@@ -22,6 +23,7 @@ use crate::platform::{Login, WebUrl, held};
 use crate::report::Problem;
 use crate::text;
 pub use download::{Download, Joined, range_header, starts_at};
+pub use large_body::{Content, LARGE_BODY};
 
 pub const ATTEMPTS: u32 = 4;
 /// The Hub counts requests in windows of five minutes.
@@ -44,6 +46,7 @@ pub struct Http {
     client: OnceLock<Result<Client, String>>,
     /// For the requests of steps.
     relaying: OnceLock<Result<Client, String>>,
+    for_large_bodies: OnceLock<Result<reqwest::Client, String>>,
 }
 
 impl Http {
@@ -55,6 +58,7 @@ impl Http {
             fallbacks: Mutex::default(),
             client: OnceLock::new(),
             relaying: OnceLock::new(),
+            for_large_bodies: OnceLock::new(),
         }
     }
 
@@ -66,26 +70,24 @@ impl Http {
         Ok(())
     }
 
-    fn client<'a>(
+    /// The one in `place`, which `finish` makes from the settings that all clients share.
+    fn client_in<'a, C>(
         &self,
-        place: &'a OnceLock<Result<Client, String>>,
-        start: fn() -> ClientBuilder,
-    ) -> Result<&'a Client> {
+        place: &'a OnceLock<Result<C, String>>,
+        finish: impl FnOnce(reqwest::ClientBuilder) -> reqwest::Result<C>,
+    ) -> Result<&'a C> {
         self.require_network()?;
-        let client = place.get_or_init(|| {
+        let make = || {
             let read = |path: &PathBuf| anyhow::Ok(reqwest::Certificate::from_pem_bundle(&fs_err::read(path)?)?);
-            let extra =
-                self.certificates.iter().map(read).collect::<Result<Vec<_>>>().map_err(|error| format!("{error:#}"))?;
-            start()
+            let extra = self.certificates.iter().map(read).collect::<Result<Vec<_>>>()?;
+            let builder = reqwest::Client::builder()
                 .tls_certs_merge(extra.into_iter().flatten())
                 .user_agent(concat!("mlimg/", env!("CARGO_PKG_VERSION")))
                 .connect_timeout(Duration::from_secs(20))
-                // The blocking client applies this to each read, not to the whole transfer.
-                .timeout(Duration::from_secs(120))
-                .referer(false)
-                .build()
-                .map_err(|error| format!("{:#}", anyhow!(error)))
-        });
+                .referer(false);
+            anyhow::Ok(finish(builder)?)
+        };
+        let client = place.get_or_init(|| make().map_err(|error| format!("{error:#}")));
         client.as_ref().map_err(|error| anyhow!("cannot set up HTTPS: {error}"))
     }
 
@@ -95,13 +97,28 @@ impl Http {
     }
 
     pub fn send_once(&self, url: &WebUrl, request: impl FnOnce(&Client) -> Result<RequestBuilder>) -> Result<Response> {
+        self.send_once_with(url, request, None)
+    }
+
+    /// `content` is a body of [`LARGE_BODY`] bytes or more, whose length the request states.
+    pub fn send_once_with(
+        &self,
+        url: &WebUrl,
+        request: impl FnOnce(&Client) -> Result<RequestBuilder>,
+        content: Option<Content>,
+    ) -> Result<Response> {
         // The query of an upload's or a redirect's URL may be a signature.
         let shown = &url.url()[..url::Position::AfterPath];
         tracing::debug!("requesting {shown}");
-        request(self.client(&self.client, Client::builder)?)?
-            .send()
-            .map_err(reqwest::Error::without_url)
-            .with_context(|| format!("cannot reach {shown}"))
+        let request = request(self.client_in(&self.client, blocking)?)?;
+        let reply = match content {
+            None => request.send().map_err(|error| error.without_url().into()),
+            Some(content) => {
+                let client = self.client_in(&self.for_large_bodies, |it| it.pool_max_idle_per_host(0).build())?;
+                large_body::send(client, &request.build().map_err(reqwest::Error::without_url)?, content)
+            }
+        };
+        reply.with_context(|| format!("cannot reach {shown}"))
     }
 
     /// From now on, what cannot be had below `first` is asked of `others`.
@@ -166,16 +183,15 @@ impl Http {
         let url = self.mirrored(asked)?;
         let address = url.url().host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
         address.into_iter().try_for_each(guard::check)?;
-        let start = || {
-            Client::builder()
-                .redirect(reqwest::redirect::Policy::none())
-                .dns_resolver(std::sync::Arc::new(guard::Resolver))
+        let guarded = |builder: reqwest::ClientBuilder| {
+            let builder = builder.redirect(reqwest::redirect::Policy::none());
+            blocking(builder.dns_resolver(std::sync::Arc::new(guard::Resolver)))
         };
         // This machine's logins are for reading, so a step cannot publish with them.
         let reads = only_reads(method, url.url());
         let login = login_for(&url).filter(|_| logins == Logins::Lent && reads && !headers.contains_key(AUTHORIZATION));
         let request = |_: &Client| {
-            let request = self.client(&self.relaying, start)?.request(method.clone(), url.url().clone());
+            let request = self.client_in(&self.relaying, guarded)?.request(method.clone(), url.url().clone());
             let request = request.headers(headers.clone());
             let request = if body.is_empty() { request } else { request.body(body.to_vec()) };
             Ok(login.iter().fold(request, |request, login| request.basic_auth(&login.user, Some(&login.password))))
@@ -200,6 +216,11 @@ impl Http {
         }
         Ok(url.clone())
     }
+}
+
+fn blocking(builder: reqwest::ClientBuilder) -> reqwest::Result<Client> {
+    // This kind of client applies it to each read, not to the whole transfer.
+    ClientBuilder::from(builder).timeout(Duration::from_secs(120)).build()
 }
 
 /// Whether a request changes nothing on its server, and so may be sent again.
