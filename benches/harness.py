@@ -28,6 +28,10 @@ SUFFIX: list[str] = []
 SERVERS = "127.0.0.2"
 
 
+# What takes so many seconds is run once.
+LONG = 30
+
+
 class Timing(NamedTuple):
     seconds: float
     mebibytes: float
@@ -56,9 +60,9 @@ def median(script: str, before: str = ":") -> Timing:
 
 
 def typical(once: Callable[[int], Timing]) -> Timing:
-    """The median of three numbered runs, or the first if that takes a minute."""
+    """The median of three numbered runs, or the first if that takes long."""
     runs = [once(0)]
-    runs += [once(number) for number in (1, 2) if runs[0].seconds < 60]
+    runs += [once(number) for number in (1, 2) if runs[0].seconds < LONG]
     return Timing(
         sorted(runs)[len(runs) // 2].seconds, max(it.mebibytes for it in runs)
     )

@@ -35,6 +35,10 @@ class Builder(ABC):
     def command(self, wish: Wish) -> str:
         """Writes the project's files, and returns what builds and pushes it."""
 
+    @abstractmethod
+    def build_and_push(self, context: str, tag: str, uses_cache: bool = False) -> str:
+        """The quickest command for the Dockerfile in `context`."""
+
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -61,6 +65,10 @@ repository = [{{ url = "{wish.files}/debs", suite = "./", trusted = true }}]
         cache = f"--cache {wish.host}/cache" if wish.uses_cache else ""
         push = f"--push {wish.host}/{wish.name} --json >pushed.json"
         return f"mlimg build {wish.name}.toml {cache} {push}"
+
+    def build_and_push(self, context: str, tag: str, uses_cache: bool = False) -> str:
+        cache = f"--cache {tag}-cache" if uses_cache else ""
+        return f"mlimg build {context} {cache} --push {tag}"
 
 
 def write_context(wish: Wish) -> None:
@@ -91,6 +99,10 @@ class Buildah(Builder):
 
     def command(self, wish: Wish) -> str:
         write_context(wish)
+        tag = f"{wish.host}/{wish.name}"
+        return self.build_and_push("context", tag, wish.uses_cache)
+
+    def build_and_push(self, context: str, tag: str, uses_cache: bool = False) -> str:
         # It insists on netavark, though isolation by chroot never runs that.
         run("mkdir -p helpers; ln -sf /bin/true helpers/netavark")
         helpers = f"[engine]\nhelper_binaries_dir = ['{Path.cwd()}/helpers']"
@@ -99,13 +111,11 @@ class Buildah(Builder):
         # Its mounts then end with it.
         program += " unshare --mount buildah --root $PWD/buildah"
         program += " --runroot $PWD/buildah-run --storage-driver overlay"
-        tag, plain = f"{wish.host}/{wish.name}", "--tls-verify=false"
-        flags = f"--layers --isolation chroot {plain}"
+        flags = "--layers --isolation chroot --tls-verify=false"
         flags += " --ulimit nofile=4096:4096 --ulimit nproc=4096:4096"
-        if wish.uses_cache:
+        if uses_cache:
             flags += f" --cache-from {tag}-cache --cache-to {tag}-cache"
-        build = f"{program} build {flags} -t {tag} context"
-        return f"mkdir -p tmp; {build}; {program} push {plain} {tag}"
+        return f"mkdir -p tmp; {program} build {flags} -t docker://{tag} {context}"
 
 
 class BuildKit(Builder):
@@ -115,9 +125,12 @@ class BuildKit(Builder):
     def command(self, wish: Wish) -> str:
         write_context(wish)
         tag = f"{wish.host}/{wish.name}"
+        return self.build_and_push("context", tag, wish.uses_cache)
+
+    def build_and_push(self, context: str, tag: str, uses_cache: bool = False) -> str:
         flags = "--network host --progress plain --build-arg BUILDKIT_INLINE_CACHE=1"
-        flags += f" --cache-from {tag}" if wish.uses_cache else ""
-        return f"docker build {flags} -t {tag} context; docker push {tag}"
+        flags += f" --cache-from {tag}" if uses_cache else ""
+        return f"docker build {flags} -t {tag} {context}; docker push {tag}"
 
     @contextmanager
     def running(self) -> Iterator[None]:

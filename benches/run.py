@@ -1,7 +1,7 @@
 """Measures mlimg beside its peers, and writes results.json and chart.svg.
 
-Run it as root on an idle machine with 70 GB of free disk. It takes about 90
-minutes on two cores, most of that for the peers.
+Run it as root on an idle machine with 70 GB of free disk. It takes over two
+hours on two cores, most of that for the peers.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import chart
+import cuda
+import dockerfiles
 import models
 import prefix
 import recording
@@ -27,6 +29,7 @@ from peers import Buildah, BuildKit, Mlimg
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 TOOLS = ["buildah", "curl", "docker", "dockerd", "docker-registry", "openssl"]
+TOOLS += ["containerd", "ctr", "runc"]
 TOOLS += ["micromamba", "pigz", "skopeo", "tc", "time", "uv", "dpkg-scanpackages"]
 UV = "0.13.15"
 BASE = """\
@@ -57,6 +60,7 @@ def main() -> None:
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
     parts = ["mlimg", "buildah", "BuildKit", *wheels.LINKS]
+    parts += [*dockerfiles.INSTALLERS, "cuda", "dockerfile-growth"]
     parts += ["growth", "conda", "models", "recording", "stages", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
@@ -90,8 +94,14 @@ def main() -> None:
 
     wheels.prepare(pins)
     builders = [it for it in (Mlimg(), Buildah(), BuildKit()) if it.name not in skipped]
-    if builders:
-        links = [name for name in wheels.LINKS if name not in skipped]
+    installers = [name for name in dockerfiles.INSTALLERS if name not in skipped]
+    dockerfiles.measure(builders, installers)
+    if "cuda" not in skipped:
+        cuda.measure(builders)
+    if "dockerfile-growth" not in skipped:
+        dockerfiles.growth()
+    links = [name for name in wheels.LINKS if name not in skipped]
+    if builders and links:
         wheels.measure(builders, links)
         if earlier:
             with_release(earlier, tools, lambda: wheels.measure([Mlimg()], links))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 import random
@@ -25,13 +26,20 @@ def content(size: int, noisy: float) -> Iterator[bytes]:
 def wheel(folder: Path, name: str, members: Members, noisy: float = 0.4) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path, info = folder / f"{name}-1-py3-none-any.whl", f"{name}-1.dist-info"
+    rows = [f"{info}/{file},," for file in ("METADATA", "WHEEL", "RECORD")]
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for member, size in members:
+            hasher = hashlib.sha256()
             with archive.open(f"{name}/{member}", "w", force_zip64=True) as file:
-                file.writelines(content(size, noisy))
+                for piece in content(size, noisy):
+                    file.write(piece)
+                    hasher.update(piece)
+            digest = base64.urlsafe_b64encode(hasher.digest()).decode().rstrip("=")
+            rows.append(f"{name}/{member},sha256={digest},{size}")
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n"
         archive.writestr(f"{info}/METADATA", metadata)
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/RECORD", "\n".join(rows))
 
 
 def tar(members: Members, noisy: float) -> Iterator[bytes]:

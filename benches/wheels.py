@@ -10,7 +10,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from harness import SENT, Timing, index, median, record, registry, run, serve, typical
+from harness import (
+    LONG,
+    SENT,
+    Timing,
+    index,
+    median,
+    record,
+    registry,
+    run,
+    serve,
+    typical,
+)
 from link import link
 from peers import Builder, Mlimg, Wish
 from synthetic import Layout, tar, wheel
@@ -24,6 +35,8 @@ PATCH = "A patched base"
 SECOND = "A second image on another base"
 # One for each run. None of them requires anything.
 SMALL = ["iniconfig", "pluggy", "tomli"]
+# Of the one pin that changes in a Dockerfile.
+VERSIONS = ["iniconfig==2.0.0", "iniconfig==2.1.0"]
 CONTROL = "Package: {}\nVersion: 1\nArchitecture: all\nMaintainer: -\nDescription: -\n"
 
 
@@ -32,6 +45,8 @@ def prepare(pins: str) -> None:
     Path("requirements.txt").write_text(pins)
     download = "python3 -m pip download --no-deps --python-version=3.11 -d wheels"
     run(f"{download} -r requirements.txt {' '.join(SMALL)}")
+    for pin in VERSIONS:
+        run(f"{download} {pin}")
     for name in SMALL:
         run(f"rm -rf deb; mkdir -p debs deb/DEBIAN deb/opt; seq 9999 >deb/opt/{name}")
         Path("deb/DEBIAN/control").write_text(CONTROL.format(name))
@@ -57,25 +72,35 @@ def cold(tool: Builder, host: str, files: str) -> Timing:
     return run(command)
 
 
-def changes(tool: Builder, where: str, wish: Wish) -> None:
-    def row(case: str, change: Callable[[int], Wish], before: str = ":") -> None:
-        def once(number: int) -> Timing:
-            command = tool.command(change(number))
-            run(before)
-            SENT.clear()
-            return run(command)
+def row(
+    tool: Builder,
+    case: str,
+    where: str,
+    change: Callable[[int], Wish],
+    before: str = ":",
+) -> None:
+    def once(number: int) -> Timing:
+        command = tool.command(change(number))
+        run(before)
+        SENT.clear()
+        return run(command)
 
-        note(f"{case}, {where}", tool, typical(once))
-        record(f"{case}, {where}, MB from the index", tool.name, sum(SENT) / 1e6)
-        if tool.name == "mlimg":
-            sent = json.loads(Path("pushed.json").read_text())["uploaded"]
-            record(f"{case}, {where}, MB uploaded", tool.name, sent / 1e6)
-        elif case in (WHEEL, DEB, CODE) and not any(
-            word in Path("log").read_text().lower()
-            for word in ("using cache", "cached")
-        ):
-            sys.exit(f"the cache of {tool.name} did not hit: {case}")
+    note(f"{case}, {where}", tool, typical(once))
+    record(f"{case}, {where}, MB from the index", tool.name, sum(SENT) / 1e6)
+    if tool.name == "mlimg":
+        sent = json.loads(Path("pushed.json").read_text())["uploaded"]
+        record(f"{case}, {where}, MB uploaded", tool.name, sent / 1e6)
+    elif case in (WHEEL, DEB, CODE) and not any(
+        word in Path("log").read_text().lower() for word in ("using cache", "cached")
+    ):
+        sys.exit(f"the cache of {tool.name} did not hit: {case}")
 
+
+def one_more_wheel(tool: Builder, where: str, wish: Wish) -> None:
+    row(tool, WHEEL, where, lambda number: replace(wish, wheel=SMALL[number]))
+
+
+def all_changes(tool: Builder, where: str, wish: Wish) -> None:
     def edited(number: int) -> Wish:
         Path("code").write_text(str(number))
         return replace(wish, uses_cache=True)
@@ -84,14 +109,14 @@ def changes(tool: Builder, where: str, wish: Wish) -> None:
         push_base(wish.host, f"base{number}")
         return replace(wish, base=f"base{number}", name=name)
 
-    row(WHEEL, lambda number: replace(wish, wheel=SMALL[number]))
-    row(DEB, lambda number: replace(wish, deb=SMALL[number]))
-    row(PATCH, on_base)
+    one_more_wheel(tool, where, wish)
+    row(tool, DEB, where, lambda number: replace(wish, deb=SMALL[number]))
+    row(tool, PATCH, where, on_base)
     if tool.name == "mlimg":
         # For the peers this is the row above.
-        row(SECOND, lambda number: on_base(number + 3, "second"))
+        row(tool, SECOND, where, lambda number: on_base(number + 3, "second"))
     run(tool.command(edited(9)))
-    row(CODE, edited, tool.forget)
+    row(tool, CODE, where, edited, tool.forget)
     if tool.name == "mlimg":
         stored = kibibytes("store") * 1024 / 1e6
         record(f"{CODE}, {where}, MB stored", tool.name, stored)
@@ -128,12 +153,17 @@ def first_verify(where: str) -> None:
     record(f"The store over the unpacked image, {where}", "mlimg", ratio)
 
 
-def with_tool(tool: Builder, where: str, files: str) -> None:
+def with_tool(
+    tool: Builder,
+    where: str,
+    files: str,
+    changes: Callable[[Builder, str, Wish], None] = all_changes,
+) -> None:
     timings: list[Timing] = []
     while True:
         with registry() as host:
             timings.append(cold(tool, host, files))
-            if len(timings) == 3 or timings[0].seconds >= 60:
+            if len(timings) == 3 or timings[0].seconds >= LONG:
                 note(f"{COLD}, {where}", tool, sorted(timings)[len(timings) // 2])
                 changes(tool, where, Wish(host, files))
                 run(tool.forget)
@@ -165,20 +195,29 @@ def measure(tools: Sequence[Builder], links: list[str]) -> None:
                     first_verify(where)
 
 
+@contextmanager
+def synthetic_pins(count: int) -> Iterator[None]:
+    """In the place of the real ones, in the requirements and on the index."""
+    pins = Path("requirements.txt").read_text()
+    run("rm -rf made")
+    names = [f"p{number}" for number in range(count)]
+    for position, name in enumerate(names):
+        # By their sizes, no two packages have the same files.
+        sizes = ((str(number), 5000 + position) for number in range(100))
+        wheel(Path("made"), name, sizes)
+    for name in SMALL:
+        for file in Path("wheels").glob(f"{name}-*"):
+            shutil.copy(file, "made")
+    index(Path("made"))
+    Path("requirements.txt").write_text("\n".join(names))
+    yield
+    Path("requirements.txt").write_text(pins)
+
+
 def growth() -> None:
     """Every row again, for synthetic packages and for ten times as many."""
-    pins = Path("requirements.txt").read_text()
     for count in (50, 500):
-        run("rm -rf made")
-        names = [f"p{number}" for number in range(count)]
-        for name in names:
-            wheel(Path("made"), name, ((str(number), 5000) for number in range(100)))
-        for name in SMALL:
-            shutil.copy(next(Path("wheels").glob(f"{name}-*")), "made")
-        index(Path("made"))
-        Path("requirements.txt").write_text("\n".join(names))
-        with default_index(None) as files:
+        with synthetic_pins(count), default_index(None) as files:
             with_tool(Mlimg(), f"{count} packages", files)
             first_lock(f"{count} packages", files)
             first_verify(f"{count} packages")
-    Path("requirements.txt").write_text(pins)
