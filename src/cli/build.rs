@@ -10,7 +10,7 @@ use super::docker_flags::DockerArguments;
 use super::{Options, print, push};
 use crate::commands::projects::Locking;
 use crate::documents::manifest::Codec;
-use crate::machine::grants::Grants;
+use crate::machine::grants::{Grants, Reruns};
 use crate::oci::image::Platform;
 use crate::packages::accounts::Replacement;
 
@@ -58,6 +58,12 @@ pub struct Arguments {
     /// How a Dockerfile's own layers are compressed; a manifest has `compression` in [image] [default: gzip]
     #[arg(long, value_parser = PossibleValuesParser::new(["gzip", "zstd"]).map(|name| codec_named(&name)))]
     compression: Option<Codec>,
+    /// A label for the image, which wins over its own and is in no lock; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// Run each step again; a lock still pins its downloads and its files
+    #[arg(long)]
+    no_cache: bool,
     /// Go on if a step gives other files than its lock pins, or its kept layer is not at hand
     #[arg(long)]
     allow_other_digest: bool,
@@ -86,6 +92,7 @@ impl Arguments {
         Ok(Grants {
             allows_other_digest: self.allow_other_digest,
             debug_shell: self.debug_shell,
+            reruns: if self.no_cache { Reruns::All } else { Reruns::default() },
             ..self.docker.grants.grants()?
         })
     }
@@ -114,7 +121,9 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
     // A push needs no layer that its registry has already.
     let machine = &if arguments.push.is_empty() { machine.clone() } else { machine.lazy() };
     let publishing = &arguments.publishing;
+    let labels = arguments.label.iter().map(|flag| flag.split_once('=').unwrap_or((flag, "")));
     let request = Request {
+        labels: &labels.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
         file: &file,
         flags: &flags,
         bundle: &arguments.bundle,

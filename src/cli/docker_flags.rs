@@ -76,7 +76,7 @@ impl DockerArguments {
             base: self.base.clone(),
             arguments: self.values.build_arguments(),
             secrets: self.grants.secret_ids(),
-            compression: None,
+            ..Flags::default()
         })
     }
 }

@@ -1,16 +1,11 @@
 //! The flags that let steps have secrets, logins and this machine's network.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
-use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Result, bail};
 
-use crate::machine::grants::Grants;
+use crate::machine::grants::{Grants, Secret};
 use crate::report::Problem;
-
-/// As in BuildKit.
-const LARGEST_SECRET: u64 = 500 << 10;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Network {
@@ -58,20 +53,9 @@ fn secret(flag: &str) -> Result<(String, Vec<u8>)> {
         bail!(Problem::usage("write --secret id=ID,src=FILE or --secret id=ID,env=NAME"));
     };
     let file = keys.get("src").or(keys.get("source"));
-    let mut value = Vec::new();
-    match (file, keys.get("env")) {
-        (Some(file), None) if keys.get("type") != Some(&"env") => {
-            let read = fs_err::File::open(file).and_then(|file| file.take(LARGEST_SECRET + 1).read_to_end(&mut value));
-            read.map_err(|error| Problem::usage(format!("the secret {id}: {error}")))?;
-        }
-        (_, name) => {
-            let name = name.or(file).unwrap_or(id);
-            let missing = || Problem::usage(format!("the secret {id} needs the variable {name}"));
-            value = std::env::var_os(name).ok_or_else(missing)?.into_vec();
-        }
-    }
-    if value.len() as u64 > LARGEST_SECRET {
-        bail!(Problem::usage(format!("the secret {id} has more than {} KiB", LARGEST_SECRET >> 10)));
-    }
-    Ok((id.to_string(), value))
+    let secret = match (file, keys.get("env")) {
+        (Some(file), None) if keys.get("type") != Some(&"env") => Secret::File(file.as_ref()),
+        (_, name) => Secret::Variable(name.or(file).unwrap_or(id)),
+    };
+    Ok((id.to_string(), secret.read(id)?))
 }

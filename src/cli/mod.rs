@@ -1,6 +1,7 @@
 //! The command line. This is the only code that prints, apart from the sandbox's own process.
 
 mod build;
+mod buildx;
 mod bundle;
 mod cache;
 mod diff;
@@ -37,6 +38,8 @@ use crate::platform::settings::{self, Settings};
 use crate::platform::store::Store;
 use crate::report::Problem;
 use crate::text;
+use buildx::plugin::{self, Call};
+use screen::Style;
 
 /// Locked, reproducible container images for machine learning, with no daemon.
 #[derive(Parser)]
@@ -58,6 +61,8 @@ enum Command {
     Outdated(outdated::Arguments),
     /// Build an image from a lockfile, a manifest or a Dockerfile, and print its digest
     Build(Box<build::Arguments>),
+    /// Take the place of `docker buildx`, with its commands and flags
+    Buildx(buildx::Arguments),
     /// Check an image against its lock; with --gpu, quantize and build an engine on the GPU
     Verify(verify::Arguments),
     /// Run a command, or a shell, in an image
@@ -101,27 +106,64 @@ struct Options {
 }
 
 impl Options {
+    fn style(&self) -> Style {
+        match self {
+            Self { quiet: true, .. } => Style::Quiet,
+            Self { verbose: true, .. } => Style::Verbose,
+            _ => Style::Usual,
+        }
+    }
+
     fn show(&self, json: impl Display, text: impl Display) {
         if self.json { print(json) } else { print(text) }
     }
 }
 
+/// `None` if Docker's client has only asked what this program is.
+fn parse() -> Result<Option<Cli>, clap::Error> {
+    match plugin::call()? {
+        Call::Arguments(words) => Cli::try_parse_from(words).map(Some),
+        Call::Metadata(metadata) => {
+            print(metadata);
+            Ok(None)
+        }
+    }
+}
+
+/// Whether `mlimg build` was given what `docker build` takes.
+fn has_dockers_flags() -> bool {
+    let words = || std::env::args_os().skip(1);
+    let of_buildx = ["mlimg".into(), "buildx".into()].into_iter().chain(words());
+    words().next().is_some_and(|command| command == "build") && Cli::try_parse_from(of_buildx).is_ok()
+}
+
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let cli = match parse() {
+        Ok(Some(cli)) => cli,
+        Ok(None) => return ExitCode::SUCCESS,
         // It quotes what was typed, which may be a password.
         Err(error) if error.use_stderr() => {
             screen::say(error.to_string().trim_end());
+            if has_dockers_flags() {
+                screen::say("hint: `mlimg buildx build` takes these flags as Docker does");
+            }
             return ExitCode::from(2);
         }
         Err(help) => help.exit(),
     };
-    screen::install(&cli.options);
+    screen::install(match &cli.command {
+        Command::Buildx(arguments) => arguments.style(cli.options.style()),
+        _ => cli.options.style(),
+    });
     let delivered = |code| UNWRITTEN.get().map_or(Ok(code), |error| Err(anyhow!("cannot write the result: {error}")));
     ExitCode::from(execute(&cli).and_then(delivered).unwrap_or_else(|error| {
         let described = report(&error);
         if cli.options.json {
             print(described);
+        }
+        if let Command::Buildx(_) = cli.command {
+            // docker/build-push-action shows only the last line as the cause.
+            screen::say(&format!("ERROR: {}", Problem::of(&error).message.lines().next().unwrap_or_default()));
         }
         Problem::of(&error).exit_code
     }))
@@ -138,14 +180,44 @@ fn report(error: &anyhow::Error) -> serde_json::Value {
     json!({"error": message, "hint": hint, "exit-code": exit_code})
 }
 
-fn execute(cli: &Cli) -> Result<u8> {
+/// What a command's machine is to be like.
+#[derive(Default)]
+struct Needs {
+    grants: Grants,
+    is_offline: bool,
+    /// Looking after the store is no use of what it holds.
+    ignores_store_limit: bool,
+}
+
+/// `work` starts anew if it finds damage in the store.
+fn with_machine<T>(options: &Options, needs: Needs, work: impl Fn(&Machine) -> Result<T>) -> Result<T> {
     let settings = Settings::load()?;
     settings.uv.iter().for_each(|program| crate::packages::python::uv::choose(program));
     let mut store = Store::open(&settings::store_folder()?)?;
-    // Looking after the store is no use of what it holds.
-    store.set_limit(settings.store_limit.filter(|_| !matches!(cli.command, Command::Cache(_))).map(|size| size.0));
-    let workers = cli.options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    let offline = matches!(&cli.command, Command::Build(arguments) if arguments.is_offline());
+    store.set_limit(settings.store_limit.filter(|_| !needs.ignores_store_limit).map(|size| size.0));
+    let workers = options.jobs.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    let grants = Arc::new(needs.grants);
+    let machine =
+        |offline| Machine::new(&store, settings.clone(), Http::new(&settings, offline), workers, grants.clone());
+    let result = store.retry_if_damaged(workers, || {
+        let machine = &machine(needs.is_offline);
+        if let Err(error) = machine.sandbox.sweep() {
+            tracing::debug!("cannot remove what an earlier run left: {error:#}");
+        }
+        work(machine)
+    });
+    if store.may_be_untidy()
+        && let Err(error) = commands::cache::tidy(&machine(true))
+    {
+        tracing::warn!("cannot tidy the store: {error:#}");
+    }
+    result
+}
+
+fn execute(cli: &Cli) -> Result<u8> {
+    if let Command::Buildx(arguments) = &cli.command {
+        return buildx::execute(arguments, &cli.options);
+    }
     // Once, as a secret may come from a pipe.
     let grants = match &cli.command {
         Command::Build(arguments) => arguments.grants()?,
@@ -153,49 +225,41 @@ fn execute(cli: &Cli) -> Result<u8> {
         Command::Outdated(arguments) => arguments.grants.grants()?,
         _ => Grants::default(),
     };
-    let grants = Arc::new(grants);
-    let result = store.retry_if_damaged(workers, || {
-        let machine = &Machine::new(&store, settings.clone(), Http::new(&settings, offline), workers, grants.clone());
-        if let Err(error) = machine.sandbox.sweep() {
-            tracing::debug!("cannot remove what an earlier run left: {error:#}");
+    let needs = Needs {
+        grants,
+        is_offline: matches!(&cli.command, Command::Build(arguments) if arguments.is_offline()),
+        ignores_store_limit: matches!(cli.command, Command::Cache(_)),
+    };
+    with_machine(&cli.options, needs, |machine| match &cli.command {
+        Command::Buildx(_) => unreachable!("it has a machine only where it needs one"),
+        Command::Init(arguments) => init::execute(machine, arguments, &cli.options),
+        Command::Inspect(arguments) => inspect::execute(machine, arguments, &cli.options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "mlimg", &mut script);
+            print(String::from_utf8_lossy(&script).trim_end());
+            Ok(0)
         }
-        match &cli.command {
-            Command::Init(arguments) => init::execute(machine, arguments, &cli.options),
-            Command::Inspect(arguments) => inspect::execute(machine, arguments, &cli.options),
-            Command::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(*shell, &mut Cli::command(), "mlimg", &mut script);
-                print(String::from_utf8_lossy(&script).trim_end());
-                Ok(0)
-            }
-            Command::Schema => {
-                print(crate::documents::manifest::SCHEMA.trim_end());
-                Ok(0)
-            }
-            Command::Lock(arguments) => lock::execute(machine, arguments, &cli.options),
-            Command::Outdated(arguments) => outdated::execute(machine, arguments, &cli.options),
-            Command::Build(arguments) => build::execute(machine, arguments, &cli.options),
-            Command::Verify(arguments) => verify::execute(machine, arguments, &cli.options),
-            Command::Run(arguments) => run::execute(machine, arguments, &cli.options),
-            Command::Push(arguments) => push::execute(machine, arguments, &cli.options),
-            Command::Diff(arguments) => diff::execute(machine, arguments, &cli.options),
-            Command::Bundle(arguments) => bundle::execute(machine, arguments, &cli.options),
-            Command::Images => images::execute(machine, &cli.options),
-            Command::Doctor => {
-                let (checks, ok) = commands::doctor::examine(machine);
-                cli.options.show(json!({"ok": ok, "checks": checks}), render::rows(&checks));
-                Ok(if ok { 0 } else { 3 })
-            }
-            Command::Cache(action) => cache::execute(machine, action, &cli.options),
+        Command::Schema => {
+            print(crate::documents::manifest::SCHEMA.trim_end());
+            Ok(0)
         }
-    });
-    if store.may_be_untidy() {
-        let machine = Machine::new(&store, settings.clone(), Http::new(&settings, true), workers, grants);
-        if let Err(error) = commands::cache::tidy(&machine) {
-            tracing::warn!("cannot tidy the store: {error:#}");
+        Command::Lock(arguments) => lock::execute(machine, arguments, &cli.options),
+        Command::Outdated(arguments) => outdated::execute(machine, arguments, &cli.options),
+        Command::Build(arguments) => build::execute(machine, arguments, &cli.options),
+        Command::Verify(arguments) => verify::execute(machine, arguments, &cli.options),
+        Command::Run(arguments) => run::execute(machine, arguments, &cli.options),
+        Command::Push(arguments) => push::execute(machine, arguments, &cli.options),
+        Command::Diff(arguments) => diff::execute(machine, arguments, &cli.options),
+        Command::Bundle(arguments) => bundle::execute(machine, arguments, &cli.options),
+        Command::Images => images::execute(machine, &cli.options),
+        Command::Doctor => {
+            let (checks, ok) = commands::doctor::examine(machine);
+            cli.options.show(json!({"ok": ok, "checks": checks}), render::rows(&checks));
+            Ok(if ok { 0 } else { 3 })
         }
-    }
-    result
+        Command::Cache(action) => cache::execute(machine, action, &cli.options),
+    })
 }
 
 /// The first failure to write to standard output, which fails the command when that ends.

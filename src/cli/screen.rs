@@ -4,12 +4,13 @@ use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::Options;
+use crate::platform::store::Digest;
 use crate::report::progress::{self, Meter};
 use crate::text;
 
@@ -22,18 +23,44 @@ pub fn say(line: &str) {
     BARS.suspend(|| writeln!(std::io::stderr(), "{}", text::redact(line)).ok());
 }
 
-pub fn install(options: &Options) {
-    let most = match options {
-        Options { quiet: true, .. } => Level::WARN,
-        Options { verbose: true, .. } => Level::DEBUG,
-        _ => Level::INFO,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    Usual,
+    /// With no bars, even on a terminal.
+    Lines,
+    Quiet,
+    Verbose,
+    /// As Compose reads it from buildx. It shows any other line only after a failure.
+    BuildKitJson,
+}
+
+pub fn install(style: Style) {
+    let most = match style {
+        Style::Quiet => Level::WARN,
+        Style::Verbose => Level::DEBUG,
+        Style::Usual | Style::Lines | Style::BuildKitJson => Level::INFO,
     };
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Lines { most })).ok();
-    let has_bars =
-        most == Level::INFO && std::io::stderr().is_terminal() && std::env::var_os("CI").is_none() && !BARS.is_hidden();
+    let show = if style == Style::BuildKitJson { say_in_json } else { say };
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Lines { most, show })).ok();
+    let has_bars = style == Style::Usual
+        && std::io::stderr().is_terminal()
+        && std::env::var_os("CI").is_none()
+        && !BARS.is_hidden();
     progress::install(Box::new(move |label, total| {
         Box::new(if has_bars { bar(label, total) } else { line(label, total) })
     }));
+}
+
+/// As the log of one step, which is all the build.
+fn say_in_json(line: &str) {
+    static START: LazyLock<String> = LazyLock::new(|| jiff::Timestamp::now().to_string());
+    let step = Digest::of(&*START);
+    let data = BASE64_STANDARD.encode(text::redact(line) + "\n");
+    let status = serde_json::json!({
+        "vertexes": [{"digest": step, "name": "mlimg", "started": *START}],
+        "logs": [{"vertex": step, "stream": 2, "data": data, "timestamp": jiff::Timestamp::now().to_string()}],
+    });
+    writeln!(std::io::stderr().lock(), "{status}").ok();
 }
 
 fn line(label: &str, total: Option<u64>) -> ProgressBar {
@@ -70,6 +97,7 @@ impl Meter for ProgressBar {
 
 struct Lines {
     most: Level,
+    show: fn(&str),
 }
 
 impl<S: Subscriber> Layer<S> for Lines {
@@ -80,6 +108,6 @@ impl<S: Subscriber> Layer<S> for Lines {
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let prefix = if *event.metadata().level() == Level::WARN { "warning: " } else { "" };
-        event.record(&mut |_: &Field, message: &dyn std::fmt::Debug| say(&format!("{prefix}{message:?}")));
+        event.record(&mut |_: &Field, message: &dyn std::fmt::Debug| (self.show)(&format!("{prefix}{message:?}")));
     }
 }

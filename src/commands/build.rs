@@ -1,6 +1,7 @@
 //! Locks if need be, builds, checks, and only then writes, loads and pushes.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
@@ -51,6 +52,8 @@ pub struct Request<'a> {
     pub bundle: &'a Option<PathBuf>,
     pub locking: Locking,
     pub user: &'a Option<Replacement>,
+    /// They win over the image's own.
+    pub labels: &'a BTreeMap<String, String>,
     pub check: bool,
     pub verify: bool,
     pub output: &'a Option<Output>,
@@ -87,11 +90,16 @@ impl Request<'_> {
         let engine = self.load.then(Engine::connect).transpose()?;
         let locked = self.locked(machine)?;
         let name = locked.name();
-        let (digest, early) = self.build_and_deliver(machine, &locked)?;
-        let image = Image::read(store, &digest)?;
+        let layout = match self.output {
+            Some(Output::Image(FileForm::Layout { folder, .. })) => Some(folder.as_path()),
+            _ => None,
+        };
+        let (digest, early) = while_sending(machine, &locked, self.user.as_ref(), &Vec::from_iter(&self.push), layout)?;
         if self.check {
-            self.build_again(machine, &locked, digest, &image)?;
+            self.build_again(machine, &locked, digest, &Image::read(store, &digest)?)?;
         }
+        let digest = Image::with_more(store, digest, self.labels, &BTreeMap::new())?;
+        let image = Image::read(store, &digest)?;
         // Also if its checks fail, so that `run` and `verify` can look into that.
         names::set_latest(store, &digest)?;
         let layers = image.layers.len();
@@ -110,9 +118,7 @@ impl Request<'_> {
             }
             if let Some(engine) = engine {
                 let names = if names.is_empty() { vec![format!("{name}:latest")] } else { names };
-                let id = engine.load(store, &digest, Some(&names[0]))?;
-                names[1..].iter().try_for_each(|name| engine.tag(&id, name))?;
-                tracing::info!("Loaded {} into Docker", names.join(", "));
+                engine.load_as(store, &digest, &names)?;
             }
             if let Some(push) = &self.push {
                 push.finish(machine, &[(digest, image)], self.attests)?;
@@ -165,34 +171,37 @@ impl Request<'_> {
         };
         self.names.iter().map(with_tag).collect()
     }
+}
 
-    /// Sends and copies each layer while the next is made.
-    fn build_and_deliver(&self, machine: &Machine, locked: &Locked) -> Result<(Digest, EarlyCopies)> {
-        let store = machine.store;
-        let is_building = &AtomicBool::new(true);
-        std::thread::scope(|scope| {
-            let mut listeners = Listeners::default();
-            let mut listen = || {
-                let (sender, layers) = std::sync::mpsc::channel();
-                listeners.0.extend(locked.has_final_layers().then_some(sender));
-                layers
-            };
-            if let Some(push) = &self.push {
-                let layers = listen();
-                scope.spawn(move || push.send_early(store, layers));
-            }
-            let layout = if let Some(Output::Image(FileForm::Layout { folder, .. })) = self.output {
-                Some((folder, listen()))
-            } else {
-                None
-            };
-            let copier = layout
-                .map(|(folder, layers)| scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building)));
-            let digest = locked.build(machine, self.user.as_ref(), listeners);
-            is_building.store(false, Ordering::Relaxed);
+/// Builds, and sends each layer to the `pushes` and copies it into the `layout` while the next is made.
+pub fn while_sending(
+    machine: &Machine,
+    locked: &Locked,
+    user: Option<&Replacement>,
+    pushes: &[&Push],
+    layout: Option<&Path>,
+) -> Result<(Digest, EarlyCopies)> {
+    let store = machine.store;
+    let is_building = &AtomicBool::new(true);
+    std::thread::scope(|scope| {
+        let mut listeners = Listeners::default();
+        let mut listen = || {
+            let (sender, layers) = std::sync::mpsc::channel();
+            listeners.0.extend(locked.has_final_layers().then_some(sender));
+            layers
+        };
+        for push in pushes {
+            let layers = listen();
+            scope.spawn(move || push.send_early(store, layers));
+        }
+        let copier = layout.map(|folder| {
+            let layers = listen();
+            scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building))
+        });
+        let digest = locked.build(machine, user, listeners);
+        is_building.store(false, Ordering::Relaxed);
 
-            let digest = digest.inspect_err(|_| self.push.iter().for_each(Push::abandon))?;
-            Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))
-        })
-    }
+        let digest = digest.inspect_err(|_| pushes.iter().for_each(|push| push.abandon()))?;
+        Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))
+    })
 }

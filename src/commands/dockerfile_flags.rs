@@ -133,6 +133,7 @@ fn as_before(
         folders: build.folders.iter().map(|(name, path)| Ok((name.clone(), place(path)?))).collect::<Result<_>>()?,
         secrets: build.secrets.into_iter().chain(given.secrets).collect(),
         compression,
+        ..Flags::default()
     })
 }
 

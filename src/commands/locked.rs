@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Result;
 
@@ -10,6 +11,7 @@ use crate::documents::lockfile::dockerfile::DockerfileLock;
 use crate::documents::lockfile::pins::StepPin;
 use crate::documents::manifest::Codec;
 use crate::execute::{Builder, Listeners, Network, Options};
+use crate::format::Format;
 use crate::frontend::dockerfile::{self, Dockerfile, Evaluated, Flags, Known};
 use crate::frontend::lower;
 use crate::inputs::cut::Recorded;
@@ -26,7 +28,20 @@ key! {
 }
 key! {
     /// A build with no lock has no pins.
-    struct ImageOfGraph<'a>: "image" => Digest { format: String, top: Digest, pins: Option<&'a [StepPin]> }
+    struct ImageOfGraph<'a>: "image" => Digest {
+        format: String,
+        top: Digest,
+        pins: Option<&'a [StepPin]>,
+        since: Option<SystemTime>,
+    }
+}
+key! {
+    /// A step with no lock may have given other files then, so no image from before that is taken as it is.
+    struct LatestRerun: "rerun" => SystemTime { format: String }
+}
+
+fn latest_rerun() -> LatestRerun {
+    LatestRerun { format: Format::NEWEST.key() }
 }
 
 pub enum Locked {
@@ -155,10 +170,11 @@ impl PinnedDockerfile {
     }
 
     /// `None` if the image may depend on a secret, which may be another by now.
-    fn key_of(&self, lowered: &dockerfile::Lowered) -> Option<ImageOfGraph<'_>> {
+    fn key_of(&self, machine: &Machine, lowered: &dockerfile::Lowered) -> Option<ImageOfGraph<'_>> {
         let has_secrets = |operation: &Operation| matches!(operation, Operation::Run(run) if !run.secrets.is_empty());
         let key = ImageOfGraph {
-            format: crate::format::Format::NEWEST.key(),
+            since: machine.store.recall(&latest_rerun()).filter(|_| self.lock.is_none()),
+            format: Format::NEWEST.key(),
             top: lowered.graph[lowered.top].identity,
             pins: self.lock.as_ref().map(|_| self.steps.as_slice()),
         };
@@ -167,7 +183,7 @@ impl PinnedDockerfile {
 
     /// Whether these very pins have been enough for this very graph.
     pub fn has_been_built(&self, machine: &Machine, lowered: &dockerfile::Lowered) -> bool {
-        self.key_of(lowered).is_some_and(|key| machine.store.recall(&key).is_some())
+        self.key_of(machine, lowered).is_some_and(|key| machine.store.recall(&key).is_some())
     }
 
     pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
@@ -175,7 +191,10 @@ impl PinnedDockerfile {
         let network = if self.lock.is_some() { Network::Closed } else { Network::Open };
         let options = Options { network, listeners, ..Options::default() };
         let make = || run(machine, &self.folder, options, &lowered.graph, lowered.top);
-        match self.key_of(&lowered) {
+        if machine.grants.reruns.has_any() {
+            machine.store.remember(&latest_rerun(), &SystemTime::now())?;
+        }
+        match self.key_of(machine, &lowered) {
             Some(key) => remembered(machine, &key, make),
             None => make(),
         }
@@ -196,6 +215,7 @@ fn remembered(
         return make();
     }
     // With a shared cache each result is gone through, so that the cache gets it.
-    let is_usable = |digest: &Digest| !machine.store.shares_results() && Image::find(machine.store, digest).is_some();
+    let goes_through_all = machine.store.shares_results() || machine.grants.reruns.has_any();
+    let is_usable = |digest: &Digest| !goes_through_all && Image::find(machine.store, digest).is_some();
     machine.store.memoize(key, is_usable, make)
 }

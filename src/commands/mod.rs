@@ -3,6 +3,7 @@
 
 mod attempts;
 pub mod build;
+pub mod buildx;
 pub mod bundle;
 pub mod cache;
 mod dockerfile_flags;

@@ -116,6 +116,13 @@ fn refuse_flags(file: &Path, flags: &Flags) -> Result<()> {
 
 /// What it takes to build a lockfile, a manifest or a Dockerfile.
 pub fn find(machine: &Machine, named: &Path, locking: Locking, wish: Wish) -> Result<Locked> {
+    if named.extension().is_some_and(|ending| ["hcl", "yaml", "yml"].iter().any(|known| ending == *known)) {
+        let problem = Problem::usage(format!("{} is no manifest, Dockerfile or lock", named.display()));
+        bail!(
+            problem
+                .hint(format!("build a Compose file or a bake file with `mlimg buildx bake -f {}`", named.display()))
+        );
+    }
     if locking == Locking::Without {
         if place::is_lock(named) || !is_dockerfile(named) {
             let problem = Problem::usage(format!("--no-lock is for a Dockerfile, which {} is not", named.display()));

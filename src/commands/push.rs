@@ -7,7 +7,7 @@ use super::{images, verify};
 use crate::deliver::publish::Push;
 use crate::deliver::verify::Subject;
 use crate::machine::Machine;
-use crate::oci::registry::{Cache, Destination};
+use crate::oci::registry::Caches;
 use crate::platform::store::Digest;
 use crate::report::Problem;
 
@@ -18,15 +18,8 @@ pub fn start(
     tags: &[String],
     cache: Option<&Reference>,
 ) -> Result<Option<Push>> {
-    if let Some(cache) = cache {
-        let prefix = cache.tag().filter(|tag| *tag != "latest").unwrap_or("cache");
-        if prefix.len() > 50 {
-            bail!(Problem::usage("the tag in --cache starts each entry's, so it may have at most 50 characters"));
-        }
-        machine
-            .store
-            .share_results(Box::new(Cache::new(Destination::new(&machine.http, &machine.settings, cache), prefix)));
-    }
+    let cache = Vec::from_iter(cache.cloned());
+    machine.store.share_results(Caches::open(&machine.http, &machine.settings, &cache, &cache));
 
     let tagged = |tag: &String| {
         let first = &references[0];

@@ -1,6 +1,7 @@
 //! Publishing: pushes with their attestations, and squashfs files.
 
 mod enroot;
+pub mod flat;
 mod provenance;
 pub mod sbom;
 pub mod squashfs;
@@ -25,7 +26,15 @@ use crate::report::Problem;
 /// A push to some tags, in one repository or several.
 pub struct Push {
     repositories: Vec<(Destination, Vec<Reference>)>,
+    has_tags: bool,
     is_abandoned: AtomicBool,
+}
+
+/// The documents that are attached to each image.
+#[derive(Clone, Copy)]
+pub struct Attestations {
+    pub sbom: bool,
+    pub provenance: bool,
 }
 
 impl Push {
@@ -39,11 +48,16 @@ impl Push {
             let destination = Destination::new(&machine.http, &machine.settings, &references[0]);
             destination.try_out().map(|()| (destination, references))
         };
-        repositories
-            .into_values()
-            .map(open)
-            .collect::<Result<_>>()
-            .map(|repositories| Self { repositories, is_abandoned: false.into() })
+        repositories.into_values().map(open).collect::<Result<_>>().map(|repositories| Self {
+            repositories,
+            has_tags: true,
+            is_abandoned: false.into(),
+        })
+    }
+
+    /// The image can then be had only by its digest.
+    pub fn without_tags(self) -> Self {
+        Self { has_tags: false, ..self }
     }
 
     /// Sends layers as they arrive, until there are no more. What fails here is tried again by `finish`.
@@ -62,9 +76,20 @@ impl Push {
 
     /// Returns what the tags now name: the one image's digest, or that of an index of them all.
     pub fn finish(&self, machine: &Machine, images: &[(Digest, Image)], attests: bool) -> Result<Digest> {
+        let top = top_of(machine.store, images, &BTreeMap::new())?;
+        self.finish_as(machine, &top, images, Attestations { sbom: attests, provenance: attests })
+    }
+
+    /// `top` is what [`top_of`] gave for the images.
+    pub fn finish_as(
+        &self,
+        machine: &Machine,
+        top: &[u8],
+        images: &[(Digest, Image)],
+        wanted: Attestations,
+    ) -> Result<Digest> {
         let store = machine.store;
-        let top = if let [(only, _)] = images { store.read(only)? } else { index(store, images)? };
-        let digest = Digest::of(&top);
+        let digest = Digest::of(top);
         let mut all = self.repositories.iter().flat_map(|(_, references)| references);
         if let Some(other) = all.find(|reference| reference.digest().is_some_and(|stated| stated != digest.to_string()))
         {
@@ -72,27 +97,38 @@ impl Push {
         }
         for (subject, image) in images {
             let manifest = store.read(subject)?;
-            let send_image = |(destination, _): &(Destination, _)| {
-                destination.send_blobs(store, image::blobs_of(&manifest)?)?;
-                destination.send_manifest(&subject.to_string(), &manifest)
-            };
             let documents = parallel::beside(
-                || self.repositories.iter().try_for_each(send_image),
-                || if attests { attestations(machine, subject, image) } else { Ok(Vec::new()) },
+                || self.send_image(store, &manifest),
+                || attestations(machine, subject, image, wanted),
             )?;
             for (destination, _) in &self.repositories {
                 attach_all(store, destination, &manifest, &documents)?;
             }
         }
-        // Only now that every repository has everything.
+        self.move_tags(top).map(|()| digest)
+    }
+
+    /// With its blobs, and under no tag.
+    pub fn send_image(&self, store: &Store, manifest: &[u8]) -> Result<()> {
+        self.repositories.iter().try_for_each(|(destination, _)| {
+            destination.send_blobs(store, image::blobs_of(manifest)?)?;
+            destination.send_manifest(&Digest::of(manifest).to_string(), manifest)
+        })
+    }
+
+    /// For the end, when every repository has all that `top` lists.
+    pub fn move_tags(&self, top: &[u8]) -> Result<()> {
+        let digest = Digest::of(top).to_string();
         for (destination, references) in &self.repositories {
             for reference in references {
-                destination.send_manifest(reference.tag().unwrap_or(&digest.to_string()), &top)?;
+                let reference =
+                    if self.has_tags { reference.clone() } else { reference.clone_with_digest(digest.clone()) };
+                destination.send_manifest(reference.tag().unwrap_or(&digest), top)?;
                 tracing::info!("Pushed {reference}");
             }
         }
         tracing::info!("Uploaded {}", indicatif::HumanBytes(self.uploaded()));
-        Ok(digest)
+        Ok(())
     }
 
     pub fn uploaded(&self) -> u64 {
@@ -117,7 +153,13 @@ fn attach_all(store: &Store, destination: &Destination, subject: &[u8], document
     listed.or_else(|error| unless_rejected("the list of its SBOMs and provenance", error))
 }
 
-fn index(store: &Store, images: &[(Digest, Image)]) -> Result<Vec<u8>> {
+/// The manifest of the one image, or an index of them all with these annotations.
+pub fn top_of(store: &Store, images: &[(Digest, Image)], annotations: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+    if let [(only, _)] = images
+        && annotations.is_empty()
+    {
+        return store.read(only);
+    }
     let mut entries = BTreeMap::new();
     for (digest, image) in images {
         let (platform, mut entry) = (image.platform(), image::describe_manifest(&store.read(digest)?)?);
@@ -130,9 +172,12 @@ fn index(store: &Store, images: &[(Digest, Image)]) -> Result<Vec<u8>> {
             );
         }
     }
-    image::sorted_json(
-        &json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries.into_values().collect::<Value>()}),
-    )
+    let mut index =
+        json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries.into_values().collect::<Value>()});
+    if !annotations.is_empty() {
+        index["annotations"] = json!(annotations);
+    }
+    image::sorted_json(&index)
 }
 
 pub fn document(store: &Store, kind: &'static str, value: &impl serde::Serialize) -> Result<Artifact<'static>> {
@@ -140,12 +185,20 @@ pub fn document(store: &Store, kind: &'static str, value: &impl serde::Serialize
     Ok(Artifact { kind, parts: vec![(kind, blob)], annotations: BTreeMap::new() })
 }
 
-fn attestations(machine: &Machine, digest: &Digest, image: &Image) -> Result<Vec<Artifact<'static>>> {
+fn attestations(
+    machine: &Machine,
+    digest: &Digest,
+    image: &Image,
+    wanted: Attestations,
+) -> Result<Vec<Artifact<'static>>> {
+    if !wanted.sbom && !wanted.provenance {
+        return Ok(Vec::new());
+    }
     let contents = Contents::of(machine, image)?;
-    let sboms = [sbom::Format::Spdx, sbom::Format::Cyclonedx]
-        .map(|format| (format.media_type(), format.write(digest, &contents)));
-    let lock = contents.lock.as_ref().filter(|_| contents.lock_is_complete);
+    let formats = [sbom::Format::Spdx, sbom::Format::Cyclonedx].into_iter().filter(|_| wanted.sbom);
+    let sboms = formats.map(|format| (format.media_type(), format.write(digest, &contents)));
+    let lock = contents.lock.as_ref().filter(|_| wanted.provenance && contents.lock_is_complete);
     let system = contents.system.as_ref().map_or("debian", |(id, _)| id);
     let provenance = lock.map(|lock| (provenance::MEDIA_TYPE, provenance::statement(digest, lock, system)));
-    sboms.into_iter().chain(provenance).map(|(kind, value)| document(machine.store, kind, &value)).collect()
+    sboms.chain(provenance).map(|(kind, value)| document(machine.store, kind, &value)).collect()
 }

@@ -71,7 +71,7 @@ impl Request {
         let (engine, launch) = (Engine::connect()?, Launch::of(machine, subject.image)?);
         let (gpus, job) = (self.gpus.as_ref().map(Selection::outside), runtime::without_network(&launch.job));
         let present = engine.find(machine.store, &subject.digest)?;
-        let id = present.clone().map_or_else(|| engine.load(machine.store, &subject.digest, None), Ok)?;
+        let id = present.clone().map_or_else(|| engine.load(machine.store, &subject.digest, &[]), Ok)?;
         let runtime = Container::start(&engine, &id, &job, gpus.as_ref().map(Selection::devices)).map(Runtime::Docker);
         let report = runtime
             .and_then(|runtime| self.verify(machine, runtime, launch.embedded.as_ref(), Some(&launch), Some(subject)));

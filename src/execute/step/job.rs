@@ -96,6 +96,11 @@ impl Step<'_, '_> {
                 job.environment.insert(name.into(), format!("{STEP_CACHE}{folder}"));
             }
         }
+        for (resource, (soft, hard)) in &machine.grants.limits {
+            job.limits.insert(*resource, *hard);
+            job.soft_limits.insert(*resource, *soft);
+        }
+        job.shared_memory = machine.grants.shared_memory;
         job.timeout = self.site.timeout;
         Ok(job)
     }

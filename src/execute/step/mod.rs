@@ -28,6 +28,7 @@ use super::options::{EarlierResults, Network};
 use super::unshipped::MadeBy;
 use crate::graph::Run;
 use crate::inputs::record::{self, Mode, Response};
+use crate::platform::held;
 pub use proven::has_kept;
 use setting::Step;
 pub use setting::{Progress, Setback, Setting, Shared};
@@ -35,7 +36,10 @@ pub use setting::{Progress, Setback, Setting, Shared};
 pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, setting: Setting) -> Result<()> {
     let store = assembly.machine.store;
     let key = caches::key_with_sharers(&setting, run, given.key()?)?;
-    let step = Step { assembly, given, run, site: &given.node.site, setting, key, only_fills_caches: false };
+    let site = &given.node.site;
+    let machine = assembly.machine;
+    let is_rerun = machine.grants.reruns.has(site.stage.as_deref()) && held(&machine.rerun_steps).insert(key);
+    let step = Step { assembly, given, run, site, setting, key, only_fills_caches: false, is_rerun };
     let report = setting.shared.in_flight.alone(step.key, || carry_out(&step))?;
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     let responses = &report.recording.responses;
@@ -56,7 +60,16 @@ pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, se
 pub fn fill_caches(given: &Given, run: &Run, setting: Setting) -> Result<()> {
     let report = setting.progress.report_of(setting.id)?;
     let site = &given.node.site;
-    let step = Step { assembly: given.below()?, given, run, site, setting, key: report.key, only_fills_caches: true };
+    let step = Step {
+        assembly: given.below()?,
+        given,
+        run,
+        site,
+        setting,
+        key: report.key,
+        only_fills_caches: true,
+        is_rerun: false,
+    };
     let needs_secrets = report.recording.proof.is_none_or(|proof| proof.needs_secrets);
     let secrets = if needs_secrets { step.real_secrets()? } else { step.stand_ins() };
     if let Network::Open = setting.options.network {

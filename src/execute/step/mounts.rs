@@ -7,6 +7,7 @@ use crate::execute::assembly::Assembly;
 use crate::execute::transfers;
 use crate::inputs::record::{self, Access};
 use crate::inputs::transfer::Transfer;
+use crate::machine::grants::Host;
 use crate::oci::layer::Tree;
 
 impl Step<'_, '_> {
@@ -19,7 +20,14 @@ impl Step<'_, '_> {
             all.push(Transfer { source: Some(name.clone()), to: format!("/src/{name}"), ..Transfer::default() });
         }
         if (self.is_as_in_a_container() || self.run.is_recorded()) && tree.find("etc").is_some() {
-            all.push(file("/etc/hosts".into(), "127.0.0.1 localhost mlimg\n::1 localhost\n".into()));
+            let mut hosts = String::from("127.0.0.1 localhost mlimg\n::1 localhost\n");
+            for (name, host) in &self.assembly.machine.grants.hosts {
+                // Any name that is not here leads to the proxy.
+                if let Host::At(address) = host {
+                    hosts += &format!("{address} {name}\n");
+                }
+            }
+            all.push(file("/etc/hosts".into(), hosts));
         }
         if let Some(access) = access {
             all.extend(record::settings_files(format, access, tree).into_iter().map(|(path, text)| file(path, text)));

@@ -38,7 +38,7 @@ pub fn result(step: &Step, recording: &Recording, proof: Proof) -> Result<StepRe
     let is_pinned = |result: &StepResult| {
         result.digest().and_then(|files| Proof::files_of(&proof.inputs, &files)).ok() == Some(proof.files)
     };
-    let is_usable = |result: &StepResult| result.is_usable(machine) && (!is_bound(step) || is_pinned(result));
+    let is_usable = |result: &StepResult| step.takes(result) && (!is_bound(step) || is_pinned(result));
     let secrets = match proof.needs_secrets.then(|| step.real_secrets()) {
         None => step.stand_ins(),
         Some(Ok(real)) => real,

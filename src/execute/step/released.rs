@@ -23,7 +23,7 @@ pub fn result(step: &Step, recording: &Recording) -> Result<StepResult> {
         return Ok(result);
     }
     let key = ReleasedResult { inputs: inputs_of(step)?, responses: &recording.responses }.hashed()?;
-    if let Some(result) = machine.store.look_up(&key, |result| result.is_usable(machine))? {
+    if let Some(result) = machine.store.look_up(&key, |result| step.takes(result))? {
         if !step.run.is_recorded() {
             tracing::info!("The step {} has run before", step.site.step);
         }

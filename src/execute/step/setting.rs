@@ -70,6 +70,8 @@ pub struct Step<'s, 'a> {
     pub key: Digest,
     /// Whether its result is known already.
     pub only_fills_caches: bool,
+    /// Whether it is to run though that may be known.
+    pub is_rerun: bool,
 }
 
 impl Step<'_, '_> {
@@ -85,6 +87,11 @@ impl Step<'_, '_> {
 
     pub fn report(&self, result: StepResult, recording: Arc<Recording>) -> StepReport {
         StepReport { step: self.site.step.clone(), key: self.key, result, recording, has_new_responses: false }
+    }
+
+    /// Whether that may be taken in the place of running it.
+    pub fn takes(&self, result: &StepResult) -> bool {
+        !self.is_rerun && result.is_usable(self.assembly.machine)
     }
 
     pub fn pins(&self) -> Pins {

@@ -81,7 +81,7 @@ fn from_pins<'k>(step: &Step, known: &'k [Response], secrets: &Secrets) -> Resul
 pub fn replayed(step: &Step, pins: &Pins) -> Result<StepReport> {
     let machine = step.assembly.machine;
     let known = if step.run.is_recorded() { pins.responses() } else { Vec::new() };
-    let is_usable = |replayed: &Replayed| replayed.result.is_usable(machine);
+    let is_usable = |replayed: &Replayed| step.takes(&replayed.result);
     let latest = WithAnySecrets { step: step.key, known: &known };
     let secrets = match step.real_secrets() {
         Ok(secrets) => secrets,
@@ -126,7 +126,12 @@ pub fn without_lock(step: &Step) -> Result<StepReport> {
     let secrets = step.real_secrets()?;
     let key = WithoutLock { format: step.assembly.format.key(), step: step.key, secrets: secrets.digest()? };
     let run = || with_network(step, Mode::Recording, &[], &secrets).map_err(|failure| failure.error);
-    let Ran { result, responses } = machine.store.memoize(&key, |ran| ran.result.is_usable(machine), run)?;
+    let ran = machine.store.memoize(&key, |ran| step.takes(&ran.result), run)?;
+    if step.is_rerun {
+        // Its servers may have sent something newer, which is why one runs it again.
+        machine.store.share_as_latest(&key, &ran)?;
+    }
+    let Ran { result, responses } = ran;
     Ok(step.report(result, Recording::of(responses).into()))
 }
 
@@ -165,7 +170,7 @@ pub fn discovered(step: &Step, pins: &Pins, attempt: Digest, earlier_results: Ea
     let is_new = |response: &Response| !is_among(&known, response);
     let run = || {
         if earlier_results == EarlierResults::Taken
-            && let Some(replayed) = store.look_up(&plain, |replayed| replayed.result.is_usable(machine))?
+            && let Some(replayed) = store.look_up(&plain, |replayed| step.takes(&replayed.result))?
         {
             return Ok(replayed.with_responses(&known));
         }

@@ -72,16 +72,12 @@ impl Scope {
 
     fn download(&mut self, at: &Instruction, address: &str, mut copy: Transfer) -> Result<Transfer> {
         let checksum = at.flag("checksum").map(|hash| self.expand(at, hash)).transpose()?;
-        let (url, fragment) = address.split_once('#').unwrap_or((address, ""));
-        let (place, query) = url.split_once('?').unwrap_or((url, ""));
-        // Over HTTP, only `.git` at the end of the path tells a repository from a file.
-        if !url.starts_with("http") || place.ends_with(".git") {
-            let wish = GitWish::parse(query, fragment)?;
-            let rev = checksum.or(wish.commit).or(wish.rev);
-            let pin = Pin { git: Some(place.parse()?), rev, no_submodules: wish.skips_submodules, ..Pin::default() };
+        if let Some((mut pin, folder)) = repository_at(address)? {
+            pin.rev = checksum.or(pin.rev);
             copy.source = Some(self.add_source("repository", Source::Download(pin.into()))?);
-            copy.from.extend(wish.folder);
+            copy.from.extend(folder);
         } else {
+            let url = address.split('#').next().unwrap_or_default();
             let sha256 = checksum.map(|hash| hash.parse()).transpose().context("--checksum")?;
             let pin = Pin { url: Some(WebUrl::foreign(url)?), sha256, unpack: Some(false), ..Pin::default() };
             copy.source = Some(self.add_source("download", Source::Download(pin.into()))?);
@@ -95,6 +91,20 @@ impl Scope {
         }
         Ok(copy)
     }
+}
+
+/// With the folder that is wanted of it. `None` if `address` is that of a file.
+pub fn repository_at(address: &str) -> Result<Option<(Pin, Option<String>)>> {
+    let (url, fragment) = address.split_once('#').unwrap_or((address, ""));
+    let (place, query) = url.split_once('?').unwrap_or((url, ""));
+    // Over HTTP, only `.git` at the end of the path tells a repository from a file.
+    if url.starts_with("http") && !place.ends_with(".git") {
+        return Ok(None);
+    }
+    let wish = GitWish::parse(query, fragment)?;
+    let rev = wish.commit.or(wish.rev);
+    let pin = Pin { git: Some(place.parse()?), rev, no_submodules: wish.skips_submodules, ..Pin::default() };
+    Ok(Some((pin, wish.folder)))
 }
 
 /// What follows the address of a repository: `?tag=v1&subdir=docs`, or `#v1:docs`.

@@ -51,9 +51,10 @@ pub type Images<'a> = &'a mut dyn FnMut(&Location, Platform) -> Result<BaseImage
 
 /// It reads no file, and the local paths of the result start at `folder`.
 pub fn evaluate(dockerfile: &Dockerfile, flags: &Flags, folder: &Path, images: Images) -> Result<Evaluated> {
+    let ignore = if flags.ignores_nothing { Some(Path::new("/dev/null")) } else { dockerfile.ignore.as_deref() };
     let context = Transfer {
         context: Some(files::relative_to(folder, flags.context())?),
-        ignore: dockerfile.ignore.as_ref().map(|file| files::relative_to(folder, file)).transpose()?,
+        ignore: ignore.map(|file| files::relative_to(folder, file)).transpose()?,
         ..Transfer::default()
     };
     let mut evaluator = Evaluator {
@@ -277,7 +278,7 @@ impl Evaluator<'_, '_> {
                     let origin = self.origin(number, scope, it, mount.get("from"))?;
                     mounts.push((mount, origin));
                 }
-                scope.run(it, mounts, &self.flags.secrets)
+                scope.run(it, mounts, self.flags)
             }
             _ => scope.set(it),
         }

@@ -11,6 +11,7 @@ use crate::documents::manifest::Codec;
 use crate::oci::image::Platform;
 use crate::platform::files;
 use crate::platform::store::Digest;
+use crate::text::is_default;
 
 /// Its folders start at the working folder.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +29,15 @@ pub struct Flags {
     /// It changes no pin, so a lock does not have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compression: Option<Codec>,
+    /// Whether that is for the base's layers too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recompresses_base: bool,
+    /// For a context that came from a repository or an archive, to which Docker applies no `.dockerignore`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ignores_nothing: bool,
+    /// For each `RUN` that names no network of its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_no_network: bool,
 }
 
 impl Flags {
@@ -60,6 +70,9 @@ impl Flags {
         let mut lasting = Self { context: None, platform: Some(self.platform()), ..self.clone() };
         lasting.secrets.clear();
         lasting.compression = None;
+        lasting.recompresses_base = false;
+        lasting.ignores_nothing = false;
+        lasting.has_no_network = false;
         lasting.folders.values_mut().for_each(|path| *path = PathBuf::new());
         lasting.arguments.retain(|name, value| text.contains(name) && !changes_with_each_commit(value));
         Ok(Digest::of_value(&(salt, lasting))?.hex()[..8].to_owned())

@@ -154,7 +154,9 @@ impl Lowering<'_> {
         hidden.retain(|name, _| !evaluated.unused_arguments.contains(name));
         let describe = Describe { lock: description.for_embedding(), downloads: Downloads::AsSeen { hidden } };
         operations.push((Operation::Describe(describe.into()), "user and lock"));
-        operations.push((Operation::Finish(finish(&description).into()), ""));
+        let mut finish = finish(&description);
+        finish.zstd_from = finish.zstd_from.map(|first| if flags.recompresses_base { 0 } else { first });
+        operations.push((Operation::Finish(finish.into()), ""));
         let mut top = self.tops[evaluated.stages.len() - 1];
         for (operation, label) in operations {
             let site = Site { label: label.into(), ..Site::default() };

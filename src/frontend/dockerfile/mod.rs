@@ -21,6 +21,7 @@ mod tests;
 mod tokens;
 mod words;
 
+pub use copy::repository_at;
 pub use evaluate::{Dockerfile, evaluate};
 pub use flags::Flags;
 pub use known::{Known, for_other_steps};

@@ -119,6 +119,10 @@ impl Pinner<'_> {
                 Ok(BaseImage { pinned: Some((location.clone(), pin.digest)), built: pin.built, platform, image })
             }
             (None, Asking::AsNeeded(_)) => locate(self.machine, location, platform, &beside),
+            // That of another target of a bake file, which has a lock of its own.
+            (None, Asking::Never) if matches!(location, Location::Digest(_)) => {
+                locate(self.machine, location, platform, &beside)
+            }
             (None, Asking::Never) => bail!(lacking(&format!("the image {location} on {platform}"))),
         }
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::flags::Flags;
 use super::scope::Scope;
 use super::syntax::Instruction;
 use crate::documents::manifest::Network;
@@ -36,11 +37,12 @@ impl Scope {
         at.all("mount").map(|flag| flag.replace(['"', '\''], "").split(',').map(option).collect()).collect()
     }
 
-    /// Each mount comes with the context, or with what its `from` names. `given` has the IDs of the secrets.
-    pub fn run(&mut self, at: &Instruction, mounts: Vec<(Mount, Transfer)>, given: &BTreeSet<String>) -> Result<()> {
+    /// Each mount comes with the context, or with what its `from` names.
+    pub fn run(&mut self, at: &Instruction, mounts: Vec<(Mount, Transfer)>, flags: &Flags) -> Result<()> {
         at.allow_flags(&["mount", "network", "security"])?;
         ensure!(at.flag("security").is_none_or(|mode| mode == "sandbox"), "mlimg cannot keep `--security=insecure`");
         let network = match at.flag("network").unwrap_or("default") {
+            "default" if flags.has_no_network => None,
             "default" | "host" => Some(Network::Record),
             "none" => None,
             other => bail!("there is no network `{other}`"),
@@ -64,7 +66,7 @@ impl Scope {
             empty_layer: EmptyLayer::Dropped,
         };
         for (mount, origin) in mounts {
-            self.mount(&mut run, &mount, origin, given)?;
+            self.mount(&mut run, &mount, origin, &flags.secrets)?;
         }
         run.mounts.extend(script);
         self.add_step(at, Action::Run(run))
@@ -90,6 +92,7 @@ impl Scope {
         })
     }
 
+    /// `given` has the IDs of the secrets.
     fn mount(&self, step: &mut Run, mount: &Mount, origin: Transfer, given: &BTreeSet<String>) -> Result<()> {
         let get = |name| mount.get(name).map(String::as_str);
         let to = || get("target").map(|target| self.absolute(target)).context("a mount needs a `target`");
@@ -129,6 +132,8 @@ impl Scope {
                     step.mounts.push(owned("400", Transfer { to, text: Some(stand_in(id)), ..Transfer::default() })?);
                 }
             }
+            // As in a Docker build with no --ssh, the step gets no agent.
+            "ssh" if get("required").is_none_or(|required| required == "false") => {}
             other => bail!("mlimg cannot keep a mount of type `{other}`; only HTTP and HTTPS are recorded"),
         }
         Ok(())

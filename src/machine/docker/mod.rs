@@ -10,11 +10,24 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use bollard::query_parameters::{ImportImageOptions, RemoveImageOptions, TagImageOptions};
 use futures_util::{StreamExt, stream};
+use oci_spec::distribution::Reference;
 
-use crate::oci::image::write_archive;
-use crate::platform::store::{Digest, Store};
+use crate::oci::image::{Platform, write_archive};
+use crate::platform::store::{Digest, Store, key};
 use crate::report::{Problem, progress::Task};
 pub use container::Container;
+
+key! {
+    struct ManifestOf<'a>: "loaded" => Digest { id: &'a str }
+}
+
+/// Where else an image of the engine's is.
+pub struct Known {
+    /// Its manifest, if mlimg loaded it.
+    pub loaded_from: Option<Digest>,
+    /// Each with its digest.
+    pub in_registries: Vec<Reference>,
+}
 
 pub struct Engine {
     client: bollard::Docker,
@@ -62,8 +75,32 @@ impl Engine {
         Ok(ids.into_iter().find(|id| self.runtime.block_on(self.client.inspect_image(id)).is_ok()))
     }
 
+    /// `None` if it has no image of that name for `platform`.
+    pub fn look_up(&self, store: &Store, name: &str, platform: Platform) -> Option<Known> {
+        let image = self.runtime.block_on(self.client.inspect_image(name)).ok()?;
+        // The engine also takes the start of an ID for a name.
+        let wanted: Reference = name.parse().ok()?;
+        let has_the_name = image.repo_tags?.iter().any(|tag| tag.parse::<Reference>().is_ok_and(|tag| tag == wanted));
+        let known = Known {
+            loaded_from: store.recall(&ManifestOf { id: &image.id? }),
+            in_registries: image.repo_digests.into_iter().flatten().filter_map(|it| it.parse().ok()).collect(),
+        };
+        (has_the_name && image.architecture? == platform.architecture()).then_some(known)
+    }
+
+    /// Returns the engine's ID for it. Each of the `names` has its tag.
+    pub fn load_as(&self, store: &Store, digest: &Digest, names: &[String]) -> Result<String> {
+        let id = self.find(store, digest)?.map_or_else(|| self.load(store, digest, names), Ok)?;
+        names.iter().try_for_each(|name| self.tag(&id, name))?;
+        store.remember(&ManifestOf { id: &id }, digest)?;
+        if !names.is_empty() {
+            tracing::info!("Loaded {} into Docker", names.join(", "));
+        }
+        Ok(id)
+    }
+
     /// Returns the engine's ID for it.
-    pub fn load(&self, store: &Store, digest: &Digest, tag: Option<&str>) -> Result<String> {
+    pub fn load(&self, store: &Store, digest: &Digest, names: &[String]) -> Result<String> {
         let (mut reader, writer) = std::io::pipe()?;
         let chunks = std::iter::from_fn(move || {
             let mut chunk = Vec::new();
@@ -71,7 +108,7 @@ impl Engine {
             count.map(|count| (count > 0).then(|| bytes::Bytes::from(chunk))).transpose()
         });
         std::thread::scope(|scope| {
-            let writing = scope.spawn(|| write_archive(store, digest, tag, &mut File::from(OwnedFd::from(writer))));
+            let writing = scope.spawn(|| write_archive(store, digest, names, &mut File::from(OwnedFd::from(writer))));
             let options = ImportImageOptions { quiet: true, ..ImportImageOptions::default() };
             // On a runtime of its own, whose end closes the pipe if the engine stops reading.
             let engine = Self::connect()?;
@@ -86,7 +123,7 @@ impl Engine {
     }
 
     /// `name` has a tag.
-    pub fn tag(&self, id: &str, name: &str) -> Result<()> {
+    fn tag(&self, id: &str, name: &str) -> Result<()> {
         let (repo, tag) = name.rsplit_once(':').map(|(name, tag)| (name.to_owned(), tag.to_owned())).unzip();
         Ok(self.runtime.block_on(self.client.tag_image(id, Some(TagImageOptions { repo, tag })))?)
     }

@@ -174,10 +174,12 @@ fn ends_within(child: Pid, timeout: Duration) -> Result<bool> {
 fn set_limits(job: &Job, say_so: bool) -> Result<()> {
     for (resource, limit) in &job.limits {
         let kind = resource.kind();
-        if process::setrlimit(kind, Rlimit { current: *limit, maximum: *limit }).is_err() {
+        let soft = job.soft_limits.get(resource);
+        if process::setrlimit(kind, Rlimit { current: *soft.unwrap_or(limit), maximum: *limit }).is_err() {
             let hard = process::getrlimit(kind).maximum;
-            process::setrlimit(kind, Rlimit { current: hard, maximum: hard })?;
-            if say_so {
+            let current = soft.copied().flatten().filter(|soft| hard.is_none_or(|hard| *soft < hard)).or(hard);
+            process::setrlimit(kind, Rlimit { current, maximum: hard })?;
+            if say_so || soft.is_some() {
                 let name = resource.name();
                 eprintln!(
                     "warning: {name} stays at this machine's hard limit of {}; raise it in /etc/security/limits.conf",

@@ -38,6 +38,9 @@ pub struct Job {
     /// A command that root runs first, once everything is mounted.
     pub setup: Vec<String>,
     pub limits: BTreeMap<Resource, Limit>,
+    /// For those of `limits` whose soft one is lower.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub soft_limits: BTreeMap<Resource, Limit>,
     pub shared_memory: Option<u64>,
     pub timeout: Option<Duration>,
     /// Goes with `port`. Without it, only programs that heed the proxy's variables reach that.

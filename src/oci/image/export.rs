@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::early_copies::{EarlyCopies, copy_blob};
 use super::local::tag_of;
-use super::{FileForm, blob_of, descriptor, read_manifest, sorted_json};
+use super::{FileForm, blob_of, blobs_of, descriptor, sorted_json};
 use crate::oci::layer::{END_OF_ARCHIVE, Entry, Kind, padding};
 use crate::platform::store::{Blob, Digest, PARALLEL_TRANSFERS, Store};
 use crate::platform::{files, parallel};
@@ -27,20 +27,23 @@ pub fn export(store: &Store, digest: &Digest, name: &str, destination: &FileForm
         FileForm::Layout { folder, tag } => image.write_layout(folder, tag.as_deref().unwrap_or("latest"), early),
         // One archive serves both: Docker reads `manifest.json`, and the others `index.json`.
         FileForm::OciArchive(path) | FileForm::DockerArchive(path) => {
-            files::write_atomically(path, |file| image.write_archive(file, Some(&format!("{name}:latest"))))
+            files::write_atomically(path, |file| image.write_archive(file, &[format!("{name}:latest")]))
         }
     }
 }
 
-pub fn write_archive(store: &Store, digest: &Digest, tag: Option<&str>, file: &mut File) -> Result<()> {
-    Exported::new(store, digest)?.write_archive(file, tag)
+/// `digest` is that of a manifest, or of an index. Each of the `names` has its tag.
+pub fn write_archive(store: &Store, digest: &Digest, names: &[String], file: &mut File) -> Result<()> {
+    Exported::new(store, digest)?.write_archive(file, names)
 }
 
 struct Exported<'a> {
     store: &'a Store,
-    manifest: Blob,
-    config: Blob,
-    layers: Vec<Blob>,
+    /// The manifest, or the index.
+    top: Blob,
+    is_index: bool,
+    /// For each image: its manifest, its config, and then its layers.
+    images: Vec<Vec<Blob>>,
 }
 
 fn blob_path(blob: &Blob) -> String {
@@ -49,24 +52,27 @@ fn blob_path(blob: &Blob) -> String {
 
 impl<'a> Exported<'a> {
     fn new(store: &'a Store, digest: &Digest) -> Result<Self> {
-        let document = read_manifest(store, digest)?;
-        store.gather(document.layers().iter().flat_map(blob_of))?;
+        let top = store.find(digest).context("the image has left the store")?;
+        let index = serde_json::from_slice::<ImageIndex>(&store.read(digest)?).ok();
+        let manifests =
+            index.as_ref().map_or(Ok(vec![top]), |index| index.manifests().iter().map(blob_of).collect())?;
+        let with_parts = |manifest: Blob| Ok([vec![manifest], blobs_of(&store.read(&manifest.digest)?)?].concat());
+        let images = manifests.into_iter().map(with_parts).collect::<Result<Vec<_>>>()?;
+        let all = images.concat();
+        store.gather(all.iter().copied())?;
         // First, since what has gone into a pipe cannot be taken back.
-        parallel::map(PARALLEL_TRANSFERS, document.layers(), |layer| store.checked_path(&blob_of(layer)?.digest))?;
-        Ok(Self {
-            store,
-            manifest: store.find(digest).context("the image has left the store")?,
-            config: blob_of(document.config())?,
-            layers: document.layers().iter().map(blob_of).collect::<Result<_>>()?,
-        })
+        parallel::map(PARALLEL_TRANSFERS, &all, |blob| store.checked_path(&blob.digest))?;
+        Ok(Self { store, top, is_index: index.is_some(), images })
     }
 
     fn blobs(&self) -> BTreeMap<String, &Blob> {
-        self.layers.iter().chain([&self.config, &self.manifest]).map(|blob| (blob_path(blob), blob)).collect()
+        self.images.iter().flatten().chain([&self.top]).map(|blob| (blob_path(blob), blob)).collect()
     }
 
-    fn index_json(&self, mut index: ImageIndex, tag: Option<&str>, name: Option<String>) -> Result<Vec<u8>> {
-        let mut entry = descriptor(MediaType::ImageManifest, &self.manifest)?;
+    /// Puts it into `index`, in the place of what has that tag.
+    fn list_in(&self, index: &mut ImageIndex, tag: Option<&str>, name: Option<String>) -> Result<()> {
+        let kind = if self.is_index { MediaType::ImageIndex } else { MediaType::ImageManifest };
+        let mut entry = descriptor(kind, &self.top)?;
         let name = name.map(|name| ("io.containerd.image.name".to_owned(), name));
         entry.set_annotations(
             tag.map(|tag| [(ANNOTATION_REF_NAME.to_owned(), tag.to_owned())].into_iter().chain(name).collect()),
@@ -74,7 +80,7 @@ impl<'a> Exported<'a> {
         let others = index.manifests().iter().filter(|other| tag_of(other) != tag).cloned();
         index.set_manifests(others.chain([entry]).collect());
         index.set_media_type(Some(MediaType::ImageIndex));
-        sorted_json(&index)
+        Ok(())
     }
 
     fn write_layout(&self, folder: &Path, tag: &str, early: &EarlyCopies) -> Result<()> {
@@ -91,12 +97,13 @@ impl<'a> Exported<'a> {
         fs_err::create_dir_all(folder.join("blobs/sha256"))?;
         let blobs = Vec::from_iter(self.blobs());
         parallel::map(PARALLEL_TRANSFERS, &blobs, |(path, blob)| self.copy(blob, &folder.join(path), early))?;
-        let index = if index_path.exists() {
+        let mut index = if index_path.exists() {
             ImageIndex::from_file(&index_path).with_context(|| format!("{} is damaged", index_path.display()))?
         } else {
             ImageIndex::default()
         };
-        files::write(&index_path, self.index_json(index, Some(tag), None)?)
+        self.list_in(&mut index, Some(tag), None)?;
+        files::write(&index_path, sorted_json(&index)?)
     }
 
     /// Never a hard link, through which a change to the layout would reach the store. The first release made those.
@@ -110,16 +117,23 @@ impl<'a> Exported<'a> {
         files::write_atomically(path, |file| copy_blob(self.store, blob, file, &false.into()))
     }
 
-    fn write_archive(&self, file: &mut File, tag: Option<&str>) -> Result<()> {
-        let layers: Vec<_> = self.layers.iter().map(blob_path).collect();
-        let docker = json!([{"Config": blob_path(&self.config), "RepoTags": tag.as_slice(), "Layers": layers}]);
-        // containerd stores a name as it is written, and Docker looks there for the full one.
-        let full_name = tag.map(str::parse::<Reference>).transpose()?.map(|reference| reference.whole());
-        let documents = [
-            ("oci-layout", LAYOUT_MARKER.to_vec()),
-            ("index.json", self.index_json(ImageIndex::default(), tag, full_name)?),
-            ("manifest.json", sorted_json(&docker)?),
-        ];
+    fn write_archive(&self, file: &mut File, names: &[String]) -> Result<()> {
+        let mut index = ImageIndex::default();
+        for name in names {
+            // containerd stores a name as it is written, and Docker looks there for the full one.
+            self.list_in(&mut index, Some(name), Some(name.parse::<Reference>()?.whole()))?;
+        }
+        if names.is_empty() {
+            self.list_in(&mut index, None, None)?;
+        }
+        let mut documents = vec![("oci-layout", LAYOUT_MARKER.to_vec()), ("index.json", sorted_json(&index)?)];
+        if let [only] = &self.images[..]
+            && let [_manifest, config, layers @ ..] = &only[..]
+        {
+            let layers = Vec::from_iter(layers.iter().map(blob_path));
+            let docker = json!([{"Config": blob_path(config), "RepoTags": names, "Layers": layers}]);
+            documents.push(("manifest.json", sorted_json(&docker)?));
+        }
         for (name, content) in documents {
             let size = content.len() as u64;
             file.write_all(

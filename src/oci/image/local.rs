@@ -70,6 +70,10 @@ fn choose(store: &Store, index_json: &[u8], tag: Option<&str>) -> Result<Digest>
         (None, [only]) => Some(only),
         // Untagged entries are one image's platforms.
         (None, _) if tags.is_empty() => return Ok(store.put(index_json)?.digest),
+        (Some(tag), _) if let Ok(digest) = tag.parse::<Digest>() => {
+            let entry = entries.iter().find(|entry| blob_of(entry).is_ok_and(|blob| blob.digest == digest));
+            Some(entry.ok_or_else(|| Problem::failed(format!("its index.json does not list {digest}")))?)
+        }
         _ => entries.iter().find(|entry| tag_of(entry) == Some(tag.unwrap_or("latest"))),
     };
     let entry = entry.ok_or_else(|| {

@@ -79,6 +79,26 @@ impl Image {
         save_manifest(store, &store.put(sorted_json(&config)?.as_slice())?, &self.layers, &self.annotations)
     }
 
+    /// The digest of the image that has these labels and annotations too. They win over its own.
+    pub fn with_more(
+        store: &Store,
+        digest: Digest,
+        labels: &BTreeMap<String, String>,
+        annotations: &BTreeMap<String, String>,
+    ) -> Result<Digest> {
+        if labels.is_empty() && annotations.is_empty() {
+            return Ok(digest);
+        }
+        let mut image = Self::read(store, &digest)?;
+        if !labels.is_empty() {
+            let mut all: BTreeMap<String, String> = image.setting("Labels");
+            all.extend(labels.clone());
+            image.set("Labels", json!(all));
+        }
+        image.annotations.extend(annotations.clone());
+        image.save(store)
+    }
+
     pub fn push(&mut self, layer: Layer, holds: &str) {
         // Tools pair history entries with layers, so a base without a history gets blanks.
         let mut history = self.config["history"].as_array().cloned().unwrap_or_default();

@@ -29,6 +29,9 @@ const LAZY: &[&str] = &[
 ];
 const OTHERS: &[&str] = &["backend", "interpreter", "listing", "mount", "outline", "owners", "python", "step"];
 
+/// A tag has at most 128 characters, and the kind and the key take the rest.
+const LONGEST_PREFIX: usize = 50;
+
 pub struct Cache {
     repository: Destination,
     /// Keeps apart the entries of caches that share a repository.
@@ -39,14 +42,14 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(repository: Destination, prefix: &str) -> Self {
-        Self {
-            repository,
-            prefix: prefix.to_owned(),
-            damaged: Mutex::default(),
-            can_read: true.into(),
-            can_write: true.into(),
-        }
+    /// `tag` is that of the cache's reference.
+    pub fn new(repository: Destination, tag: Option<&str>) -> Self {
+        let prefix = match tag {
+            None | Some("latest") => "cache".to_owned(),
+            Some(tag) if tag.len() > LONGEST_PREFIX => Digest::of(tag).short(),
+            Some(tag) => tag.to_owned(),
+        };
+        Self { repository, prefix, damaged: Mutex::default(), can_read: true.into(), can_write: true.into() }
     }
 
     fn tag(&self, kind: &str, key: &Digest) -> Option<String> {

@@ -2,6 +2,7 @@
 
 mod auth;
 mod cache;
+mod caches;
 mod destination;
 mod endpoint;
 mod logins;
@@ -17,7 +18,7 @@ use crate::oci::image::Origin;
 use crate::platform::http::Http;
 use crate::platform::store::key;
 use crate::platform::store::{Blob, Digest, Store, Supplier};
-pub use cache::Cache;
+pub use caches::Caches;
 pub use destination::{Artifact, Destination};
 use endpoint::Endpoint;
 pub use endpoint::Rejected;

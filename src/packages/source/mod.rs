@@ -17,7 +17,7 @@ mod project;
 mod remote;
 mod tracked;
 
-pub use archive::{unpack, unpack_stored};
+pub use archive::{is_archive, unpack, unpack_stored};
 pub use dockerignore::{Dockerignore, pattern};
 pub use files::{File, Files, Item};
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Keeps a step's requests from link-local addresses, where clouds serve a machine's credentials.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr, ToSocketAddrs};
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
@@ -24,12 +25,16 @@ pub fn refusal_in(error: anyhow::Error) -> anyhow::Error {
 }
 
 /// Checks the very addresses that are connected to, as a name can lead elsewhere each time.
-pub struct Resolver;
+pub struct Resolver {
+    /// The names that are not looked up.
+    pub hosts: BTreeMap<String, IpAddr>,
+}
 
 impl Resolve for Resolver {
     fn resolve(&self, name: Name) -> Resolving {
+        let host = self.hosts.get(name.as_str()).map_or(name.as_str().to_owned(), IpAddr::to_string);
         Box::pin(async move {
-            let addresses = tokio::task::spawn_blocking(move || (name.as_str(), 0).to_socket_addrs()).await??;
+            let addresses = tokio::task::spawn_blocking(move || (host, 0).to_socket_addrs()).await??;
             addresses.as_slice().iter().try_for_each(|address| check(address.ip()))?;
             Ok(Box::new(addresses) as Addrs)
         })

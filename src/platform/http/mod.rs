@@ -8,8 +8,9 @@ pub mod loopback;
 pub mod server;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -40,6 +41,8 @@ pub struct Http {
     mirrors: BTreeMap<WebUrl, WebUrl>,
     certificates: Vec<PathBuf>,
     offline: bool,
+    /// The addresses of some names in the requests of steps.
+    hosts: BTreeMap<String, IpAddr>,
     /// An address, and those to try in turn if it fails.
     fallbacks: Mutex<BTreeMap<WebUrl, Vec<WebUrl>>>,
     /// Made on first use: loading the system's certificates takes a while.
@@ -55,11 +58,21 @@ impl Http {
             mirrors: settings.mirrors.clone(),
             certificates: settings.certificates.clone(),
             offline,
+            hosts: BTreeMap::new(),
             fallbacks: Mutex::default(),
             client: OnceLock::new(),
             relaying: OnceLock::new(),
             for_large_bodies: OnceLock::new(),
         }
+    }
+
+    pub fn with_hosts(self: &Arc<Self>, hosts: BTreeMap<String, IpAddr>) -> Arc<Self> {
+        if hosts == self.hosts {
+            return self.clone();
+        }
+        let settings =
+            Settings { mirrors: self.mirrors.clone(), certificates: self.certificates.clone(), ..Settings::default() };
+        Self { hosts, ..Self::new(&settings, self.offline) }.into()
     }
 
     pub fn require_network(&self) -> Result<()> {
@@ -185,7 +198,7 @@ impl Http {
         address.into_iter().try_for_each(guard::check)?;
         let guarded = |builder: reqwest::ClientBuilder| {
             let builder = builder.redirect(reqwest::redirect::Policy::none());
-            blocking(builder.dns_resolver(std::sync::Arc::new(guard::Resolver)))
+            blocking(builder.dns_resolver(Arc::new(guard::Resolver { hosts: self.hosts.clone() })))
         };
         // This machine's logins are for reading, so a step cannot publish with them.
         let reads = only_reads(method, url.url());

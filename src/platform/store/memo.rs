@@ -104,13 +104,13 @@ impl Store {
 
     /// What the shared cache has now, whatever is remembered here.
     pub fn latest_shared<K: Key>(&self, key: &K) -> Result<Option<K::Value>> {
-        let Some(results) = self.remote.results.get() else { return Ok(None) };
+        let Some(results) = self.shared_results() else { return Ok(None) };
         Ok(results.recall(self, K::KIND, &Digest::of_value(key)?).and_then(|json| serde_json::from_slice(&json).ok()))
     }
 
     /// For a value that changes under its key.
     pub fn share_as_latest<K: Key>(&self, key: &K, value: &K::Value) -> Result<()> {
-        if let Some(results) = self.remote.results.get() {
+        if let Some(results) = self.shared_results() {
             results.replace(self, K::KIND, &Digest::of_value(key)?, &|| Ok(serde_json::to_value(value)?));
         }
         Ok(())
@@ -123,7 +123,7 @@ impl Store {
     }
 
     fn offer<K: Key>(&self, key: &K, value: &K::Value) -> Result<()> {
-        if let Some(results) = self.remote.results.get() {
+        if let Some(results) = self.shared_results() {
             results.offer(self, K::KIND, &Digest::of_value(key)?, &|| Ok(serde_json::to_value(value)?));
         }
         Ok(())

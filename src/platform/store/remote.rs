@@ -1,7 +1,7 @@
 //! Blobs and results that the store can get from somewhere else when they are needed.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
 use serde_json::Value;
@@ -32,7 +32,7 @@ type Deferred = HashMap<Digest, (Blob, Arc<dyn Supplier>)>;
 #[derive(Default)]
 pub(super) struct Remote {
     deferred: Mutex<Deferred>,
-    pub results: OnceLock<Box<dyn SharedResults>>,
+    results: Mutex<Option<Arc<dyn SharedResults>>>,
 }
 
 impl Store {
@@ -64,12 +64,17 @@ impl Store {
             .map(drop)
     }
 
-    pub fn share_results(&self, results: Box<dyn SharedResults>) {
-        self.remote.results.get_or_init(|| results);
+    /// In the place of any that were shared so far.
+    pub fn share_results(&self, results: Option<Arc<dyn SharedResults>>) {
+        *held(&self.remote.results) = results;
+    }
+
+    pub(super) fn shared_results(&self) -> Option<Arc<dyn SharedResults>> {
+        held(&self.remote.results).clone()
     }
 
     pub fn shares_results(&self) -> bool {
-        self.remote.results.get().is_some()
+        self.shared_results().is_some()
     }
 
     /// The blobs whose digests are somewhere in `value`.

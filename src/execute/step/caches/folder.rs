@@ -10,6 +10,7 @@ use super::note::Note;
 use super::sharers::Mounted;
 use crate::execute::options::Network;
 use crate::execute::step::setting::Step;
+use crate::machine::grants::Reruns;
 use crate::machine::sandbox::{Forbidden, Holdings, Removal, Sandbox, Tidying};
 use crate::platform::files;
 use crate::platform::store::Digest;
@@ -52,7 +53,7 @@ impl<'l> CacheFolder<'l> {
         let name = Digest::of_value(&(&mounted.id, downloads, step.assembly.platform))?;
         let (folder, turn) = claim(step, mounted, name)?;
         let files = folder.join("files");
-        if mounted.is_of_manifest && machine.reuses_results && !files.exists() {
+        if mounted.is_of_manifest && lasts(step) && !files.exists() {
             machine.store.take_over_step_cache(&mounted.id, &files);
         }
         fs_err::create_dir_all(&files)?;
@@ -101,6 +102,12 @@ impl<'l> CacheFolder<'l> {
     }
 }
 
+/// If not, the build starts with empty caches, and leaves those of other builds alone.
+pub fn lasts(step: &Step) -> bool {
+    let machine = step.assembly.machine;
+    machine.reuses_results && !matches!(machine.grants.reruns, Reruns::All)
+}
+
 fn read_note(folder: &Path) -> Note {
     match std::fs::read(folder.join(NOTE)) {
         // Nothing is known of the files then, as after a run that was killed.
@@ -112,8 +119,7 @@ fn read_note(folder: &Path) -> Note {
 /// A cache has several folders if steps have had it at the same time. This takes the one that suits the step best.
 fn claim(step: &Step, mounted: &Mounted, name: Digest) -> Result<(PathBuf, File)> {
     let machine = step.assembly.machine;
-    let folder_of =
-        |number: usize| machine.store.cache_folder(&format!("{}-{number}", name.hex()), machine.reuses_results);
+    let folder_of = |number: usize| machine.store.cache_folder(&format!("{}-{number}", name.hex()), lasts(step));
     let try_out = |folder: &Path| {
         fs_err::create_dir_all(folder)?;
         let turn = fs_err::File::open(folder)?.into_file();

@@ -20,8 +20,7 @@ key! {
 }
 
 fn travels(step: &Step) -> bool {
-    let machine = step.assembly.machine;
-    machine.store.shares_results() && machine.reuses_results
+    step.assembly.machine.store.shares_results() && super::folder::lasts(step)
 }
 
 /// For a folder that has nothing yet, or lacks what an earlier step has put into it elsewhere.

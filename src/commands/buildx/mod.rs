@@ -1,0 +1,166 @@
+//! `mlimg buildx`: builds plans in turn. A lock beside a Dockerfile is in force, and none is ever written.
+
+mod delivery;
+pub mod imagetools;
+pub mod install;
+mod sources;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, bail};
+
+use super::build::while_sending;
+use super::projects::{self, Locking, Wish};
+use crate::documents::lockfile::place;
+use crate::documents::manifest::Codec;
+use crate::frontend::buildx::{NamedContext, Output, Plan};
+use crate::frontend::dockerfile::Flags;
+use crate::machine::Machine;
+use crate::oci::image::{Image, Location, Platform, names};
+use crate::oci::layer::Compression;
+use crate::oci::registry::Caches;
+use crate::platform::store::Digest;
+use crate::report::Problem;
+pub use delivery::Outcome;
+use delivery::{Delivery, Images};
+use sources::Sources;
+
+/// Each plan comes after those whose images it needs. `input` is a file with what came on standard input.
+pub fn build_all(machine: &Machine, plans: &[Plan], input: &Path) -> Result<Vec<Outcome>> {
+    // First, so that no target is built for hours before another's registry refuses it.
+    let open =
+        |plan: &Plan| plan.outputs.iter().map(|output| Delivery::open(machine, output)).collect::<Result<Vec<_>>>();
+    let deliveries = plans.iter().map(open).collect::<Result<Vec<_>>>()?;
+    let mut built = BTreeMap::new();
+    let mut outcomes = Vec::new();
+    for (plan, deliveries) in plans.iter().zip(deliveries) {
+        if plans.len() > 1 {
+            tracing::info!("Building the target {}", plan.name);
+        }
+        let outcome = build(machine, plan, &deliveries, input, &mut built);
+        outcomes.push(if plan.name.is_empty() {
+            outcome?
+        } else {
+            outcome.with_context(|| format!("the target {}", plan.name))?
+        });
+    }
+    Ok(outcomes)
+}
+
+/// The images of the earlier targets, by their names.
+type Built<'p> = BTreeMap<&'p str, Images>;
+
+fn build<'p>(
+    machine: &Machine,
+    plan: &'p Plan,
+    deliveries: &[Delivery],
+    input: &Path,
+    built: &mut Built<'p>,
+) -> Result<Outcome> {
+    let store = machine.store;
+    let machine = &Machine {
+        http: machine.http.with_hosts(plan.grants.addresses()),
+        grants: Arc::new(plan.grants.clone()),
+        takes_from_engine: !plan.pulls,
+        ..machine.lazy()
+    };
+    store.share_results(Caches::open(&machine.http, &machine.settings, &plan.cache_from, &plan.cache_to));
+    let sources = Sources::gather(machine, plan, input)?;
+    let job = Job { machine, plan, sources: &sources, built };
+
+    // The outputs of a target differ only in their compression, and seldom even in that.
+    let mut forms = Vec::<((Codec, bool), Images)>::new();
+    let form_of = |output: &Output| (output.compression, output.is_forced);
+    for form in plan.outputs.iter().map(form_of) {
+        if forms.iter().all(|(other, _)| *other != form) {
+            let takers = deliveries.iter().zip(&plan.outputs).filter(|(_, output)| form_of(output) == form);
+            forms.push((form, job.images(form, &Vec::from_iter(takers.map(|(delivery, _)| delivery)))?));
+        }
+    }
+    let mut outcome = Outcome::default();
+    for (delivery, output) in deliveries.iter().zip(&plan.outputs) {
+        let images = forms.iter().find(|(form, _)| *form == form_of(output)).context("an output has no image")?;
+        outcome.add(delivery.deliver(machine, plan, output, &images.1)?);
+    }
+    let (_, images) = forms.swap_remove(0);
+    images.last().map(|(_, digest)| names::set_latest(store, digest)).transpose()?;
+    built.insert(&plan.name, images);
+    Ok(outcome)
+}
+
+struct Job<'j> {
+    machine: &'j Machine<'j>,
+    plan: &'j Plan,
+    sources: &'j Sources,
+    built: &'j Built<'j>,
+}
+
+impl Job<'_> {
+    fn images(&self, (compression, is_forced): (Codec, bool), takers: &[&Delivery]) -> Result<Images> {
+        let Self { machine, plan, sources, .. } = *self;
+        let pushes = Vec::from_iter(takers.iter().filter_map(|delivery| delivery.push.as_ref()));
+        let mut images = Images::new();
+        for stated in plan.platforms.iter().copied().map(Some).chain(plan.platforms.is_empty().then_some(None)) {
+            let flags = Flags {
+                compression: Some(compression).filter(|codec| *codec != Codec::Gzip),
+                recompresses_base: is_forced && compression == Codec::Zstd,
+                ..self.flags(stated)?
+            };
+            let lock = place::of_manifest(&sources.dockerfile, stated);
+            let locking = if lock.exists() { Locking::Never } else { Locking::Without };
+            if lock.exists() {
+                tracing::info!("{} pins this build", lock.file_name().unwrap_or_default().display());
+            }
+            let locked = projects::find(machine, &sources.dockerfile, locking, Wish::Given(&flags))?;
+            let (digest, _) = while_sending(machine, &locked, None, &pushes, None)?;
+            let digest = Image::with_more(machine.store, digest, &plan.labels, &BTreeMap::new())?;
+            let image = Image::read(machine.store, &digest)?;
+            if is_forced
+                && compression == Codec::Gzip
+                && image.layers.iter().any(|it| it.compression != Compression::Gzip)
+            {
+                bail!(Problem::usage("mlimg cannot honour `force-compression` for gzip, which the base does not have"));
+            }
+            images.push((flags.platform(), digest));
+        }
+        Ok(images)
+    }
+
+    fn flags(&self, platform: Option<Platform>) -> Result<Flags> {
+        let Self { plan, sources, .. } = *self;
+        let mut images = BTreeMap::new();
+        for (name, context) in &plan.contexts {
+            let location = match context {
+                NamedContext::Image(location) => location.clone(),
+                NamedContext::Target(other) => Location::Digest(self.image_of(other, platform)?),
+                NamedContext::Folder(_) | NamedContext::Remote(_) => continue,
+            };
+            images.insert(name.clone(), location.to_string());
+        }
+        Ok(Flags {
+            context: Some(sources.context.clone()),
+            platform,
+            target: plan.stage.clone(),
+            arguments: plan.arguments.clone(),
+            images,
+            folders: sources.folders.clone(),
+            secrets: plan.grants.secrets.keys().cloned().collect(),
+            ignores_nothing: sources.is_from_elsewhere,
+            has_no_network: plan.has_no_network,
+            ..Flags::default()
+        })
+    }
+
+    fn image_of(&self, target: &str, platform: Option<Platform>) -> Result<Digest> {
+        let missing = || Problem::usage(format!("`target:{target}` is a build context only in a bake file"));
+        let platform = platform.unwrap_or(Platform::HOST);
+        let found = self.built.get(target).ok_or_else(missing)?.iter().find(|(own, _)| *own == platform);
+        let lacking = || {
+            Problem::usage(format!("the target {target} is not built for {platform}"))
+                .hint("add that to its `platforms`")
+        };
+        Ok(found.ok_or_else(lacking)?.1)
+    }
+}
