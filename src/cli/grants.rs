@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 
-use crate::machine::grants::{Grants, Secret};
+use crate::machine::grants::{Grants, Secret, ssh_keys};
 use crate::report::Problem;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -22,6 +22,9 @@ pub struct GrantArguments {
     /// Let steps read from this host with this machine's login for it; may be repeated
     #[arg(long, value_name = "HOST")]
     login: Vec<String>,
+    /// Let git in a `RUN --mount=type=ssh` fetch with this machine's SSH keys; may be repeated
+    #[arg(long, value_name = "ID[=KEY|SOCKET]")]
+    ssh: Vec<String>,
     /// With `host`, a step reaches this machine's HTTP servers at 127.0.0.1
     #[arg(long, value_name = "MODE")]
     network: Option<Network>,
@@ -29,7 +32,9 @@ pub struct GrantArguments {
 
 impl GrantArguments {
     pub fn grants(&self) -> Result<Grants> {
+        let ssh = self.ssh.iter().map(|flag| flag.split_once('=').unwrap_or((flag, "")));
         Ok(Grants {
+            ssh: ssh.map(|(id, paths)| ssh_keys(id, paths)).collect::<Result<_>>()?,
             secrets: self.secret.iter().map(|flag| secret(flag)).collect::<Result<_>>()?,
             logins: self.login.iter().map(|host| host.to_lowercase()).collect(),
             host_network: self.network == Some(Network::Host),

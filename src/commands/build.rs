@@ -89,7 +89,10 @@ impl Request<'_> {
         let store = machine.store;
         let engine = self.load.then(Engine::connect).transpose()?;
         let locked = self.locked(machine)?;
-        let name = locked.name();
+        let own_name = locked.name();
+        // A bundle is of no folder.
+        let project = locked.name_of_project().filter(|_| self.file.is_some() || self.bundle.is_none());
+        let name = project.clone().unwrap_or(own_name.clone());
         let layout = match self.output {
             Some(Output::Image(FileForm::Layout { folder, .. })) => Some(folder.as_path()),
             _ => None,
@@ -108,16 +111,18 @@ impl Request<'_> {
         let subject = Subject { name: &name, digest, image: &image };
         let report = self.verify.then(|| verify::before_publishing(machine, subject)).transpose()?;
         if report.as_ref().is_none_or(|report| report.ok) {
-            names::give(store, &name, locked.folder(), digest)?;
+            names::give(store, &own_name, project, locked.folder(), digest)?;
             if let Some(destination) = self.output {
                 match destination {
-                    Output::Image(form) => image::export(store, &digest, &name, form, &early)?,
-                    Output::Squashfs(path) => squashfs::write(machine, &image, &format!("{name}@{digest}"), path)?,
+                    Output::Image(form) => image::export(store, &digest, &own_name, form, &early)?,
+                    Output::Squashfs(path) => squashfs::write(machine, &image, &format!("{own_name}@{digest}"), path)?,
                 }
                 tracing::info!("Wrote {destination}");
             }
             if let Some(engine) = engine {
-                let names = if names.is_empty() { vec![format!("{name}:latest")] } else { names };
+                let of_manifest = matches!(locked, Locked::Whole(_)).then_some(&own_name).filter(|own| **own != name);
+                let usual = [&name].into_iter().chain(of_manifest).map(|name| format!("{name}:latest"));
+                let names = if names.is_empty() { usual.collect() } else { names };
                 engine.load_as(store, &digest, &names)?;
             }
             if let Some(push) = &self.push {

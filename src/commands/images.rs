@@ -105,6 +105,7 @@ fn of_this_folder(machine: &Machine, name: &str) -> Result<Option<Digest>> {
             let problem = Problem::usage(format!("no image named {name} has been built from {}", manifest.display()));
             bail!(problem.hint(format!("run `mlimg build {}`", manifest.display())))
         }
+        _ if found.is_none() => names::of_project(machine.store, name, Path::new(".")),
         _ => Ok(found),
     }
 }

@@ -28,8 +28,10 @@ pub struct Listed {
 /// The newest first.
 pub fn built(machine: &Machine) -> Result<Vec<Listed>> {
     let store = machine.store;
-    let mut all: Vec<_> =
-        names::all(store).into_iter().map(|named| (named.name, Some(named.folder), named.digest, named.time)).collect();
+    let mut all: Vec<_> = names::all(store)
+        .into_iter()
+        .map(|named| (named.project.unwrap_or(named.name), Some(named.folder), named.digest, named.time))
+        .collect();
     for digest in store.recall_all::<names::NamedByFirstRelease>() {
         let lock = Image::find(store, &digest).and_then(|image| installed::lock_on_top(machine, &image).ok()?);
         if let Some(name) =

@@ -1,5 +1,6 @@
 //! All that a build needs, from either front end, and the build itself.
 
+use super::project_name;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -97,6 +98,14 @@ impl Locked {
         match self {
             Self::Whole(whole) => whole.lock.name(),
             Self::Dockerfile(pinned) => pinned.dockerfile.image_name().to_string(),
+        }
+    }
+
+    /// What it is called on this machine, if its own name says nothing.
+    pub fn name_of_project(&self) -> Option<String> {
+        match self {
+            Self::Whole(whole) => project_name::of(&whole.folder).filter(|_| whole.lock.name() == "app"),
+            Self::Dockerfile(pinned) => project_name::of_dockerfile(&pinned.dockerfile.path, &pinned.dockerfile.text),
         }
     }
 

@@ -14,6 +14,7 @@ pub mod init;
 pub mod list;
 pub mod locked;
 mod manifests;
+mod project_name;
 pub mod projects;
 pub mod push;
 mod reach;

@@ -43,6 +43,9 @@ pub struct CacheMount {
     pub to: String,
     /// Whether the step waits while another has the folder.
     pub is_locked: bool,
+    /// Whether it always has the files of the mount that it hides.
+    #[serde(skip_serializing_if = "crate::text::is_default")]
+    pub is_seeded: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
@@ -21,6 +21,8 @@ pub struct Grants {
 
     /// The hosts whose logins steps are lent.
     pub logins: Vec<String>,
+    /// From `--ssh`, by ID: the key files or the agent's socket. With none, it is what this machine's `ssh` uses.
+    pub ssh: BTreeMap<String, Vec<PathBuf>>,
     /// Whether a step's 127.0.0.1 is this machine's.
     pub host_network: bool,
     /// From `--add-host`, by name.
@@ -84,6 +86,12 @@ impl Grants {
         };
         self.hosts.iter().map(|(name, host)| (name.clone(), address_of(host))).collect()
     }
+}
+
+/// `paths` is what follows the ID in `--ssh ID=KEY,KEY`.
+pub fn ssh_keys(id: &str, paths: &str) -> Result<(String, Vec<PathBuf>)> {
+    let found = paths.split(',').filter(|path| !path.is_empty()).map(fs_err::canonicalize).collect::<Result<_, _>>();
+    Ok((id.to_owned(), found.map_err(|error| Problem::usage(format!("--ssh {id}: {error}")))?))
 }
 
 /// Where a secret's value comes from.

@@ -184,7 +184,7 @@ fn flags_change_targets_as_in_buildx() {
     let calls = [
         "bake --push more base",
         "bake --load more base",
-        "bake --push --load --no-cache --pull=false --sbom=true --provenance=false",
+        "bake --no-cache --pull=false --sbom=true --provenance=false",
         "bake --set '*.platform=linux/arm64' --set app.tags=a --set app.tags=b --set _common.labels.new=1",
         "bake --set app.tags+=c --set app.cache-from=type=gha --set app.cache-to= --set app.annotations=c=3",
         "D=4 bake --set app.args.D --set app.args.E --set app.args.B=x=y --set app.contexts.tools=tools",

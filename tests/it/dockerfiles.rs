@@ -81,11 +81,10 @@ fn the_bases_triggers_shell_user_and_folder_count() {
 fn what_cannot_be_kept_is_refused_by_its_line() {
     let project = Project::new();
     for (body, complaint) in [
-        ("RUN --mount=type=ssh,required true", "type `ssh`"),
+        ("RUN --mount=type=disk true", "type `disk`"),
         ("RUN --security=insecure true", "insecure"),
         ("RUN --device=gpu true", "--device"),
         ("RUN --mount=type=secret,id=a,required true", "--secret id=a"),
-        ("ADD --keep-git-dir https://h.test/a.git /a", "--keep-git-dir"),
         ("COPY --from=1 /a /a", "does not come before"),
         ("COPY absent /a", "no `absent`"),
         ("ENV A=\"open", "quote"),

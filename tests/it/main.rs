@@ -28,6 +28,7 @@ mod indexes;
 mod init;
 mod inspect;
 mod keeping;
+mod large_projects;
 mod layering;
 mod like_buildah;
 mod llama2;

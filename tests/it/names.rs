@@ -36,3 +36,26 @@ fn failed_checks_move_no_name() {
     assert_eq!(digest_of(&project, ".", "app"), good);
     assert_ne!(digest_of(&project, ".", ""), good, "the failed one can still be looked into");
 }
+
+#[test]
+fn an_image_is_named_after_its_project_which_is_in_no_digest() {
+    let project = Project::with_empty_store();
+    let build = |folder: &str, file: &str, text: &str| {
+        project.write(&format!("{folder}/{file}"), text);
+        let built = project.shell(&format!("cd '{folder}'; $MLIMG build {file} --json")).ok();
+        let built: serde_json::Value = serde_json::from_str(&built).unwrap();
+        ["name", "digest"].map(|key| built[key].as_str().unwrap().to_owned())
+    };
+    let dockerfile = "FROM scratch\nENV A=1";
+    let [name, digest] = build("My Server", "Dockerfile", dockerfile);
+    assert_eq!(name, "my-server");
+    assert_eq!(digest_of(&project, ".", "my-server"), digest);
+    assert_eq!(build("clone", "Dockerfile", dockerfile), ["clone", &digest]);
+    assert_eq!(build("clone", "docker/Dockerfile.gpu", dockerfile)[0], "clone-gpu");
+    assert_eq!(build("clone", "serve.Dockerfile", dockerfile)[0], "serve");
+
+    project.write("code/pyproject.toml", "[project]\nname = 'trainer'");
+    let [name, digest] = build("code", "app.toml", "base.image = 'scratch'");
+    assert_eq!(name, "trainer");
+    assert_eq!(["trainer", "app"].map(|name| digest_of(&project, "code", name)), [&*digest; 2]);
+}

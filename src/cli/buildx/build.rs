@@ -50,6 +50,9 @@ pub struct Arguments {
     /// A file or a variable for `RUN --mount=type=secret`
     #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]")]
     secret: Vec<String>,
+    /// Let git in a `RUN --mount=type=ssh` fetch with this machine's SSH keys
+    #[arg(long, value_name = "ID[=KEY|SOCKET]")]
+    ssh: Vec<String>,
     /// Take the results of steps from this repository
     #[arg(long, value_name = "type=registry,ref=REF")]
     cache_from: Vec<String>,
@@ -79,8 +82,7 @@ pub struct Arguments {
     iidfile: Option<PathBuf>,
     #[command(flatten)]
     pub common: Common,
-    #[arg(long, hide = true)]
-    ssh: Vec<String>,
+
     #[arg(long, hide = true)]
     cgroup_parent: Option<String>,
     #[arg(long, hide = true)]

@@ -114,16 +114,13 @@ impl Gatherer<'_> {
 
     fn of_address(&self, address: &str) -> Result<Gathered> {
         let Machine { store, http, .. } = self.machine;
-        let Some((mut pin, inner)) = dockerfile::repository_at(address)? else {
+        let keeps_git_folder = self.plan.arguments.get("BUILDKIT_CONTEXT_KEEP_GIT_DIR");
+        let keeps_git_folder = keeps_git_folder.is_some_and(|value| boolean(value).unwrap_or(false));
+        let Some((mut pin, inner)) = dockerfile::repository_at(address, keeps_git_folder)? else {
             let url: WebUrl = address.parse()?;
             let blob = Download { label: &url.file_name(), digest: None, size: None }.get(http, store, &url)?;
             return self.of_file(&store.checked_path(&blob.digest)?);
         };
-        let keeps_history = self.plan.arguments.get("BUILDKIT_CONTEXT_KEEP_GIT_DIR");
-        if keeps_history.is_some_and(|value| boolean(value).unwrap_or(false)) {
-            let problem = Problem::usage("mlimg cannot honour BUILDKIT_CONTEXT_KEEP_GIT_DIR");
-            bail!(problem.hint("check the repository out, and give its folder as the context"));
-        }
         if let Some(Remote::Web(url)) = &pin.git {
             self.lend_token(url)?;
         }

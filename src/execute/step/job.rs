@@ -12,7 +12,7 @@ use crate::execute::given::Outcome;
 use crate::format::{CACHES_OF_ANY_USER, EPOCH};
 use crate::graph::{Program, STEP_CACHE, Surroundings};
 use crate::inputs::record::stand_in;
-use crate::machine::sandbox::{Caches, Capture, Job};
+use crate::machine::sandbox::{Caches, Capture, Job, Resource};
 use crate::packages::accounts::Accounts;
 use crate::packages::python::sdist::TOOLS;
 use crate::platform::files;
@@ -21,6 +21,9 @@ use crate::report::Problem;
 
 /// In the image's surroundings, a step gets only these of a build's fixed variables, and only where it has none of the name.
 const REPEATABLE: [&str; 3] = ["PERL_HASH_SEED", "PYTHONHASHSEED", "SOURCE_DATE_EPOCH"];
+
+/// As in Docker, if this machine allows so many.
+const OPEN_FILES: u64 = 1 << 20;
 
 impl Step<'_, '_> {
     pub fn is_as_in_a_container(&self) -> bool {
@@ -95,6 +98,9 @@ impl Step<'_, '_> {
             for (name, folder) in [("MLIMG_STEP_CACHE", ""), ("CCACHE_DIR", "/ccache"), ("SCCACHE_DIR", "/sccache")] {
                 job.environment.insert(name.into(), format!("{STEP_CACHE}{folder}"));
             }
+        }
+        if self.is_as_in_a_container() {
+            job.limits.insert(Resource::Nofile, Some(OPEN_FILES));
         }
         for (resource, (soft, hard)) in &machine.grants.limits {
             job.limits.insert(*resource, *hard);

@@ -31,6 +31,10 @@ impl Step<'_, '_> {
         }
         if let Some(access) = access {
             all.extend(record::settings_files(format, access, tree).into_iter().map(|(path, text)| file(path, text)));
+            if record::ssh::needs_keyscan(&self.run.program.to_string(), tree) {
+                let script = file(record::ssh::KEYSCAN_PLACE.into(), record::ssh::KEYSCAN_SCRIPT.into());
+                all.push(Transfer { mode: "755".parse().ok(), ..script });
+            }
         }
         all.extend(self.run.mounts.iter().cloned());
         all

@@ -10,7 +10,7 @@ use oci_spec::distribution::Reference;
 use super::entry::{Entry, boolean};
 use super::output::{Annotations, Destination, Output};
 use super::target::{Table, Target};
-use crate::machine::grants::{Grants, Host, Reruns, Secret};
+use crate::machine::grants::{Grants, Host, Reruns, Secret, ssh_keys};
 use crate::machine::sandbox::{Limit, Resource};
 use crate::oci::image::{FileForm, Location, Platform};
 use crate::report::Problem;
@@ -139,10 +139,6 @@ impl Plan {
 }
 
 fn refuse_what_mlimg_lacks(target: &Target) -> Result<()> {
-    if !target.ssh.is_empty() {
-        let hint = "clone over HTTPS with --secret, or with `ADD git@HOST:PATH`, which uses this machine's keys";
-        bail!(Problem::usage("mlimg cannot honour --ssh, as a step has only HTTP and HTTPS").hint(hint));
-    }
     if let Some(call) = target.call.as_deref().filter(|call| !["", "build"].contains(call)) {
         bail!("mlimg only builds, and cannot honour --call {call}");
     }
@@ -243,6 +239,9 @@ fn grants_of(target: &Target) -> Result<Grants> {
         };
         grants.secrets.insert(id.to_owned(), secret.read(id)?);
     }
+    let keys_of =
+        |entry: &Entry| ssh_keys(entry.get("id").unwrap_or("default"), entry.get("paths").unwrap_or_default());
+    grants.ssh = target.ssh.iter().map(keys_of).collect::<Result<_>>()?;
     for (name, address) in &target.extra_hosts {
         let stated = address.split(',').next().unwrap_or_default().trim_matches(['[', ']']);
         let host = if stated == "host-gateway" { Ok(Host::ThisMachine) } else { stated.parse().map(Host::At) };

@@ -14,7 +14,7 @@ fn error_of(name: &str, text: &str) -> String {
 #[test]
 fn what_mlimg_cannot_honour_is_refused_by_its_name() {
     let cases = [
-        ("ssh = ['default']", "--ssh"),
+        ("ssh = ['default=missing']", "--ssh default"),
         ("call = 'check'", "--call check"),
         ("network = 'backend'", "--network backend"),
         ("platforms = ['linux/s390x']", "linux/s390x"),

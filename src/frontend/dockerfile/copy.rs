@@ -21,7 +21,7 @@ impl Scope {
                 .transpose()
                 .with_context(|| format!("--{name}"))
         };
-        ensure!(switch("keep-git-dir")? != Some(true), "mlimg cannot keep `--keep-git-dir`; use `git clone` in a RUN");
+
         let mut words = at.json().unwrap_or_else(|| at.words());
         let to = words
             .pop()
@@ -53,6 +53,7 @@ impl Scope {
                 others.push(self.download(
                     at,
                     &path,
+                    switch("keep-git-dir")? == Some(true),
                     Transfer { unpack: unpack.unwrap_or(false), ..common.clone() },
                 )?);
             } else {
@@ -70,9 +71,15 @@ impl Scope {
             .try_for_each(|copy| self.add_copy(at, copy))
     }
 
-    fn download(&mut self, at: &Instruction, address: &str, mut copy: Transfer) -> Result<Transfer> {
+    fn download(
+        &mut self,
+        at: &Instruction,
+        address: &str,
+        keeps_git_folder: bool,
+        mut copy: Transfer,
+    ) -> Result<Transfer> {
         let checksum = at.flag("checksum").map(|hash| self.expand(at, hash)).transpose()?;
-        if let Some((mut pin, folder)) = repository_at(address)? {
+        if let Some((mut pin, folder)) = repository_at(address, keeps_git_folder)? {
             pin.rev = checksum.or(pin.rev);
             copy.source = Some(self.add_source("repository", Source::Download(pin.into()))?);
             copy.from.extend(folder);
@@ -94,7 +101,7 @@ impl Scope {
 }
 
 /// With the folder that is wanted of it. `None` if `address` is that of a file.
-pub fn repository_at(address: &str) -> Result<Option<(Pin, Option<String>)>> {
+pub fn repository_at(address: &str, keeps_git_folder: bool) -> Result<Option<(Pin, Option<String>)>> {
     let (url, fragment) = address.split_once('#').unwrap_or((address, ""));
     let (place, query) = url.split_once('?').unwrap_or((url, ""));
     // Over HTTP, only `.git` at the end of the path tells a repository from a file.
@@ -102,8 +109,16 @@ pub fn repository_at(address: &str) -> Result<Option<(Pin, Option<String>)>> {
         return Ok(None);
     }
     let wish = GitWish::parse(query, fragment)?;
-    let rev = wish.commit.or(wish.rev);
-    let pin = Pin { git: Some(place.parse()?), rev, no_submodules: wish.skips_submodules, ..Pin::default() };
+    // As in BuildKit, a folder of a repository comes without it.
+    let keeps_git_folder = (keeps_git_folder || wish.keeps_git_folder) && wish.folder.is_none();
+    let name = wish.rev.clone().or(wish.commit.clone()).unwrap_or("HEAD".into());
+    let pin = Pin {
+        git: Some(place.parse()?),
+        rev: wish.commit.or(wish.rev),
+        no_submodules: wish.skips_submodules,
+        git_folder: keeps_git_folder.then_some(name),
+        ..Pin::default()
+    };
     Ok(Some((pin, wish.folder)))
 }
 
@@ -114,6 +129,7 @@ struct GitWish {
     commit: Option<String>,
     folder: Option<String>,
     skips_submodules: bool,
+    keeps_git_folder: bool,
 }
 
 impl GitWish {
@@ -135,7 +151,10 @@ impl GitWish {
                 }
                 // These say how to fetch, or set times, and leave the files alone.
                 "fetch-by-commit" | "mtime" => continue,
-                "keep-git-dir" if is_off => continue,
+                "keep-git-dir" => {
+                    wish.keeps_git_folder = !is_off;
+                    continue;
+                }
                 other => bail!("mlimg cannot keep `{other}` in the address of a repository"),
             };
             ensure!(*place.get_or_insert(value.clone()) == value, "`{key}` conflicts with the rest of the address");

@@ -25,6 +25,7 @@ pub fn manifests(evaluated: &Evaluated, path: &Path) -> Result<BTreeMap<PathBuf,
         let mut sources = BTreeMap::new();
         for (name, source) in &stage.sources {
             let keys = match source {
+                Source::Download(wish) if wish.git_folder.is_some() => bail!(not_in_a_manifest("`--keep-git-dir`")),
                 Source::Download(wish) => keys_of_download(wish),
                 Source::Stage(other) if is_image_alone(&evaluated.stages[*other]) => {
                     table([("image", Some(base_of(&evaluated.stages[*other]).into()))])
@@ -51,12 +52,16 @@ pub fn manifests(evaluated: &Evaluated, path: &Path) -> Result<BTreeMap<PathBuf,
         }
         let text = parts.join("\n");
         if text.contains(BASE_VALUE) {
-            let problem = Problem::usage(format!("the Dockerfile has `{BASE_VALUE}`, which a manifest would fill in"));
-            bail!(problem.hint("build the Dockerfile itself"));
+            bail!(not_in_a_manifest(&format!("`{BASE_VALUE}`")));
         }
         all.insert(if position == target { path.to_owned() } else { path.with_file_name(file_of(stage)) }, text);
     }
     Ok(all)
+}
+
+fn not_in_a_manifest(what: &str) -> Problem {
+    Problem::usage(format!("the Dockerfile has {what}, which a manifest cannot say"))
+        .hint("build the Dockerfile itself")
 }
 
 fn is_image_alone(stage: &Stage) -> bool {

@@ -11,6 +11,7 @@ use super::syntax::Instruction;
 use crate::documents::manifest::Network;
 use crate::frontend::lower::Action;
 use crate::graph::{CacheMount, EmptyLayer, Program, Run, Surroundings};
+use crate::inputs::record;
 use crate::inputs::record::stand_in;
 use crate::inputs::transfer::Transfer;
 use crate::machine::sandbox::LeftOut;
@@ -105,7 +106,7 @@ impl Scope {
         };
         match get("type").unwrap_or("bind") {
             "bind" => step.mounts.push(files()?),
-            "cache" if get("from").is_some() => step.mounts.push(files()?),
+
             "cache" => {
                 let sharing = get("sharing").unwrap_or("shared").to_lowercase();
                 ensure!(["shared", "private", "locked"].contains(&&*sharing), "there is no sharing `{sharing}`");
@@ -113,9 +114,11 @@ impl Scope {
                 let place = format!("/{}", files::plain(Path::new(&empty.to)).display());
                 // As in BuildKit, one with another owner or mode is another cache.
                 let status = ["uid", "gid", "mode"].map(|name| get(name).unwrap_or_default());
-                let id = format!("{} {}", get("id").unwrap_or(&place), status.join(":"));
-                step.caches.push(CacheMount { id, to: place, is_locked: sharing == "locked" });
-                step.mounts.push(empty);
+                let mut id = format!("{} {}", get("id").unwrap_or(&place), status.join(":"));
+                id.extend(get("from").map(|from| format!(" from {from} {}", get("source").unwrap_or_default())));
+                let is_seeded = get("from").is_some();
+                step.caches.push(CacheMount { id, to: place.clone(), is_locked: sharing == "locked", is_seeded });
+                step.mounts.push(if is_seeded { Transfer { to: place, ..files()? } } else { empty });
             }
             "tmpfs" => step.mounts.push(owned("1777", Transfer { to: to()?, ..Transfer::default() })?),
             "secret" => {
@@ -132,9 +135,14 @@ impl Scope {
                     step.mounts.push(owned("400", Transfer { to, text: Some(stand_in(id)), ..Transfer::default() })?);
                 }
             }
-            // As in a Docker build with no --ssh, the step gets no agent.
-            "ssh" if get("required").is_none_or(|required| required == "false") => {}
-            other => bail!("mlimg cannot keep a mount of type `{other}`; only HTTP and HTTPS are recorded"),
+            "ssh" => {
+                let id = get("id").unwrap_or("default");
+                let is_plain = id.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+                ensure!(is_plain, "the `id` of an ssh mount may have only letters, digits, `-`, `_` and `.`");
+                // As in BuildKit, git uses the first.
+                step.variables.entry("GIT_CONFIG_PARAMETERS".parse()?).or_insert(record::ssh::git_settings(id));
+            }
+            other => bail!("there is no mount of type `{other}`"),
         }
         Ok(())
     }

@@ -188,7 +188,12 @@ fn change_each_field(dice: &mut Dice) -> Vec<Operation> {
                 sources: vec![dice.parsed()],
                 mounts: lock(dice).steps[0].mounts.clone(),
                 has_cache: dice.one_of(&[false, true]),
-                caches: vec![CacheMount { id: dice.word(), to: dice.word(), is_locked: dice.one_of(&[false, true]) }],
+                caches: vec![CacheMount {
+                    id: dice.word(),
+                    to: dice.word(),
+                    is_locked: dice.one_of(&[false, true]),
+                    is_seeded: dice.one_of(&[false, true])
+                }],
                 wheels: vec![dice.word()],
                 outputs: vec![dice.word()],
                 leaves_out: dice.one_of(&[LeftOut::Scratch, LeftOut::Traces]),

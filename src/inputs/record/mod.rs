@@ -10,6 +10,7 @@ mod recorder;
 mod response;
 mod secrets;
 mod server;
+pub mod ssh;
 mod tape;
 #[cfg(test)]
 mod tests;

@@ -135,7 +135,11 @@ impl Proxy<'_, '_> {
             Origin::InRequest => return,
         };
         let problem = Problem::failed(format!("it connected to port {port} of another machine, and not for HTTP"));
-        self.tape.refuse(problem.hint("only HTTP and HTTPS can be recorded; use an https:// address").into());
+        self.tape.refuse(
+            problem
+                .hint("only HTTP and HTTPS can be recorded; use an https:// address, or for git `RUN --mount=type=ssh`")
+                .into(),
+        );
     }
 
     fn converse_securely(&self, stream: TcpStream, origin: Origin) -> Result<()> {

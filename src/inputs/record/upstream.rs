@@ -9,6 +9,7 @@ use reqwest::header::{AUTHORIZATION, COOKIE, HeaderMap, LOCATION};
 use url::{Host, Url};
 
 use super::patience::Patience;
+use super::ssh;
 use super::wire::Request;
 use crate::machine::Machine;
 use crate::packages::python::{configured, uv};
@@ -53,6 +54,12 @@ impl Outgoing {
     }
 
     pub fn send(mut self, machine: &Machine, mut redirects: Redirects, patience: &Patience) -> Result<Reply> {
+        if ssh::is_for_ssh(&self.url) {
+            machine.http.require_network()?;
+            let grants = machine.grants.clone();
+            let last = patience.wait_for(move || ssh::answer(&self.url, &self.headers, &self.body, &grants))?;
+            return Ok(Reply { first: last.headers().clone(), last, was_redirected: false });
+        }
         let mut first = None;
         for count in 0..MOST_REDIRECTS {
             let url = WebUrl::foreign(&on_own_index(machine, &self.url)?)?;

@@ -55,6 +55,9 @@ pub struct Job {
     /// Paths of the image that still show, though they are inside those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inside_caches: Vec<PathBuf>,
+    /// The targets of those that get each file which they hide and lack.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seeded_caches: Vec<PathBuf>,
     /// Files that have these times while it runs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub renewed: Vec<(String, SystemTime)>,

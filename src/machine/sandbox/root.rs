@@ -89,7 +89,7 @@ pub fn enter(job: &Job) -> Result<()> {
     }
 
     let caches = job.caches.iter().map(|cache| Ok((detach(&cache.source, true)?, &*cache.target)));
-    let caches = caches.collect::<Result<_>>()?;
+    let caches = caches.collect::<Result<Vec<_>>>()?;
 
     std::env::set_current_dir(MERGED)?;
     mount::mount("proc", "proc", "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)
@@ -121,9 +121,37 @@ pub fn enter(job: &Job) -> Result<()> {
     for (source, target) in binds {
         attach(&source, &target).with_context(|| format!("cannot mount {}", target.display()))?;
     }
+    for (cache, target) in caches.iter().filter(|(_, target)| job.seeded_caches.iter().any(|seeded| seeded == target)) {
+        let folder = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(cache));
+        seed(folder.as_ref(), target).with_context(|| format!("cannot fill the cache at {}", target.display()))?;
+    }
     mount_caches(caches, &job.inside_caches)?;
     for (path, content) in &job.secret_files {
         show_secret(path, content).with_context(|| format!("cannot mount a secret at {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// Copies what `cache` lacks of the files in `source`.
+fn seed(cache: &Path, source: &Path) -> Result<()> {
+    for entry in walkdir::WalkDir::new(source).min_depth(1) {
+        let entry = entry?;
+        let (path, status) = (cache.join(entry.path().strip_prefix(source)?), fs_err::symlink_metadata(entry.path())?);
+        if path.symlink_metadata().is_ok() {
+            continue;
+        }
+        if status.is_symlink() {
+            std::os::unix::fs::symlink(fs_err::read_link(entry.path())?, &path)?;
+        } else if status.is_dir() {
+            fs_err::create_dir(&path)?;
+            fs_err::set_permissions(&path, status.permissions())?;
+        } else if status.is_file() {
+            fs_err::copy(entry.path(), &path)?;
+            std::fs::File::open(&path)?.set_modified(status.modified()?)?;
+        } else {
+            continue;
+        }
+        std::os::unix::fs::lchown(&path, Some(status.uid()), Some(status.gid()))?;
     }
     Ok(())
 }

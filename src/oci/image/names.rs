@@ -17,6 +17,9 @@ pub const NAMING: [&str; 4] = ["named", "latest", "name", "last"];
 #[derive(Serialize, Deserialize)]
 pub struct Named {
     pub name: String,
+    /// Its second name, if the first is only `app` or `dockerfile`.
+    #[serde(default)]
+    pub project: Option<String>,
     /// The lock's.
     pub folder: String,
     built_from: String,
@@ -42,9 +45,9 @@ fn key(folder: &Path) -> Result<String> {
 }
 
 /// `folder` is the lock's.
-pub fn give(store: &Store, name: &str, folder: &Path, digest: Digest) -> Result<()> {
+pub fn give(store: &Store, name: &str, project: Option<String>, folder: &Path, digest: Digest) -> Result<()> {
     let (folder, built_from) = (key(folder)?, key(Path::new("."))?);
-    let named = Named { name: name.into(), folder, built_from, digest, time: SystemTime::now() };
+    let named = Named { name: name.into(), project, folder, built_from, digest, time: SystemTime::now() };
     store.remember(&ImageNamed { name, folder: &named.folder }, &named)
 }
 
@@ -66,12 +69,31 @@ pub fn in_folder(store: &Store, name: &str, folder: &Path) -> Result<Option<Dige
 /// That of the nearest project around `folder`, or else the only one.
 pub fn seen_from(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
     let all: Vec<_> = all(store).into_iter().filter(|named| named.name == name).collect();
-    let Some(newest) = all.first() else { return Ok(store.recall(&NamedByFirstRelease { name })) };
+    if all.is_empty() {
+        return Ok(store.recall(&NamedByFirstRelease { name }));
+    }
     for around in Path::new(&key(folder)?).ancestors() {
         if let Some(digest) = in_folder(store, name, around)? {
             return Ok(Some(digest));
         }
     }
+    only_one(name, &all)
+}
+
+/// The newest image that has `name` as its project's. No base is looked for so, as a folder may be called `python`.
+pub fn of_project(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
+    let folder = key(folder)?;
+    let all = Vec::from_iter(all(store).into_iter().filter(|named| named.project.as_deref() == Some(name)));
+    let is_around =
+        |named: &&Named| [&named.folder, &named.built_from].iter().any(|own| Path::new(&folder).starts_with(own));
+    if let Some(own) = all.iter().find(is_around) {
+        return Ok(Some(own.digest));
+    }
+    only_one(name, &all)
+}
+
+fn only_one(name: &str, all: &[Named]) -> Result<Option<Digest>> {
+    let Some(newest) = all.first() else { return Ok(None) };
     if all.iter().any(|named| named.digest != newest.digest) {
         let folders: Vec<_> = all.iter().map(|named| &named.folder).collect();
         let problem = Problem::usage(format!("`{name}` names different images in {}", text::some_of(&folders, 4)));

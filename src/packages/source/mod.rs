@@ -6,6 +6,7 @@ mod dockerignore;
 mod files;
 mod git;
 pub mod git_command;
+mod git_folder;
 mod history;
 mod lfs;
 mod local;

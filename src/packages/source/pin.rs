@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::files::File;
+use super::git_folder::GitRef;
 use super::{Files, Item, Name, Patterns, Remote, archive, git, patch, read_local, read_project};
 use crate::format::Format;
 use crate::machine::Machine;
@@ -28,6 +29,12 @@ pub struct Pin {
     pub lfs: Option<Patterns>,
     #[serde(skip_serializing_if = "is_default")]
     pub no_submodules: bool,
+    /// The name that `.git` is to have for the commit. With none, the files have no `.git`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub git_folder: Option<String>,
+    /// What that name was found to be.
+    #[serde(skip_serializing_if = "is_default")]
+    pub git_ref: Option<GitRef>,
 
     pub url: Option<WebUrl>,
     #[serde(serialize_with = "crate::platform::store::bare_digest_if_any")]
@@ -124,13 +131,14 @@ impl Pin {
     /// Whether it is what was found for `wish`, which is a repository or a URL.
     pub fn fulfils(&self, wish: &Self) -> bool {
         let is_same_file = self.url == wish.url && wish.sha256.is_none_or(|hash| self.sha256 == Some(hash));
-        is_same_file && self.git == wish.git && self.rev == wish.rev && self.no_submodules == wish.no_submodules
+        let is_same_commit = self.git == wish.git && self.rev == wish.rev;
+        is_same_file && is_same_commit && self.no_submodules == wish.no_submodules && self.git_folder == wish.git_folder
     }
 
     /// It takes no path from `found`, which may be anyone's.
     pub fn with_findings_of(&self, found: &Self) -> Self {
-        let Self { commit, sha256, size, tree, submodules, lfs_objects, .. } = found.clone();
-        Self { commit, sha256, size, tree, submodules, lfs_objects, ..self.clone() }
+        let Self { commit, git_ref, sha256, size, tree, submodules, lfs_objects, .. } = found.clone();
+        Self { commit, git_ref, sha256, size, tree, submodules, lfs_objects, ..self.clone() }
     }
 
     pub fn forget_local_paths(&mut self) {
@@ -176,13 +184,28 @@ impl Pin {
             lfs: &self.lfs,
             format,
         };
-        let known = machine.store.recall(&key(rev)).filter(|found| found.0.is_stored(machine.store));
+        if let Some(name) = self.git_folder.as_ref().filter(|_| self.commit.is_none()) {
+            self.git_ref = git::find_ref(machine, remote, name)?;
+        }
+        let keeps_git_folder = self.git_folder.is_some();
+        let known =
+            machine.store.recall(&key(rev)).filter(|found| !keeps_git_folder && found.0.is_stored(machine.store));
         let fetch = || {
-            let request =
-                git::Request { remote, rev, with_submodules: !self.no_submodules, lfs: self.lfs.as_ref(), format };
+            let request = git::Request {
+                remote,
+                rev,
+                with_submodules: !self.no_submodules,
+                keeps_git_folder,
+                git_ref: self.git_ref.as_ref(),
+                lfs: self.lfs.as_ref(),
+                format,
+            };
             let git::Checkout { files, commit, submodules, lfs_objects } = git::checkout(machine, &request)?;
             let found = (files, commit, submodules, lfs_objects);
-            machine.store.remember(&key(&found.1), &found).map(|()| found)
+            if !keeps_git_folder {
+                machine.store.remember(&key(&found.1), &found)?;
+            }
+            anyhow::Ok(found)
         };
         let (files, commit, submodules, objects) = known.map_or_else(fetch, Ok)?;
         (self.commit, self.submodules) = (Some(commit), submodules);

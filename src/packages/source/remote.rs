@@ -69,7 +69,7 @@ impl Remote {
     }
 
     /// For SSH: the `[USER@]HOST`, the port and the path.
-    pub(super) fn ssh(&self) -> Option<(String, Option<u16>, String)> {
+    pub fn ssh(&self) -> Option<(String, Option<u16>, String)> {
         let Self::Other(address) = self else { return None };
         if !address.contains("://") {
             return address.split_once(':').map(|(host, path)| (host.to_owned(), None, path.to_owned()));

@@ -24,6 +24,7 @@ use crate::platform::{Login, WebUrl, held};
 use crate::report::Problem;
 use crate::text;
 pub use download::{Download, Joined, range_header, starts_at};
+pub use guard::check as require_not_link_local;
 pub use large_body::{Content, LARGE_BODY};
 
 pub const ATTEMPTS: u32 = 4;

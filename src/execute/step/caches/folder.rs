@@ -50,7 +50,9 @@ impl<'l> CacheFolder<'l> {
             Network::Open => Downloads::KeptHere,
             _ => Downloads::Removed,
         };
-        let name = Digest::of_value(&(&mounted.id, downloads, step.assembly.platform))?;
+        // As in BuildKit, another seed makes another cache.
+        let id = mounted.seed.map_or(mounted.id.clone(), |seed| format!("{} {seed}", mounted.id));
+        let name = Digest::of_value(&(id, downloads, step.assembly.platform))?;
         let (folder, turn) = claim(step, mounted, name)?;
         let files = folder.join("files");
         if mounted.is_of_manifest && lasts(step) && !files.exists() {

@@ -102,6 +102,7 @@ impl<'l, 's, 'a> Lease<'l, 's, 'a> {
         for (mounted, folder) in &self.caches {
             for target in &mounted.targets {
                 let mount = Mount { source: folder.files.clone(), target: target.into(), writable: true };
+                job.seeded_caches.extend(mounted.seed.map(|_| target.into()));
                 if mounted.is_of_manifest { job.mounts.push(mount) } else { job.caches.push(mount) }
             }
         }

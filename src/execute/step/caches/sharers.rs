@@ -18,6 +18,8 @@ pub struct Mounted {
     pub targets: Vec<String>,
     /// Whether the step waits for it, rather than take a second one.
     pub is_locked: bool,
+    /// Stands for the files that it starts with.
+    pub seed: Option<Digest>,
     /// A manifest's `cache = true`.
     pub is_of_manifest: bool,
     /// Whether some step that has it may not download, and so needs the downloads of another.
@@ -107,6 +109,7 @@ impl Mounted {
             id: id.to_owned(),
             targets: Vec::new(),
             is_locked: false,
+            seed: None,
             is_of_manifest: false,
             serves_offline: runs_with(setting, id).iter().any(|(_, run)| may_not_download(run)),
             command,
@@ -119,6 +122,10 @@ impl Mounted {
             let mounted = all.entry(cache.id.as_str()).or_insert_with(|| new(&cache.id));
             mounted.targets.push(cache.to.clone());
             mounted.is_locked |= cache.is_locked;
+            if let Some(seed) = step.run.mounts.iter().find(|mount| cache.is_seeded && mount.to == cache.to) {
+                let source = seed.source.as_ref().map(|name| step.given.named(name)?.content()).transpose()?;
+                mounted.seed = Some(Digest::of_value(&(source, &seed.from, seed.pack))?);
+            }
             for (node, _) in runs_with(setting, &cache.id) {
                 mounted.of_this_build.insert(command_of(setting, node)?);
             }
