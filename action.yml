@@ -15,6 +15,9 @@ inputs:
   verify:
     description: Whether the image must pass its checks before it is tagged.
     default: "true"
+  buildx:
+    description: Whether `docker build`, Compose and docker/build-push-action are to build with mlimg in the rest of the job.
+    default: "false"
   free-disk-space:
     description: Whether to delete the SDKs that a GitHub-hosted runner comes with. A runner of your own is left alone.
     default: "false"
@@ -44,6 +47,7 @@ runs:
       run: '"$GITHUB_ACTION_PATH/action/prepare.sh"'
       env:
         FREE_DISK_SPACE: ${{ inputs.free-disk-space }}
+        BUILDX: ${{ inputs.buildx }}
     - id: build
       shell: bash
       run: '"$GITHUB_ACTION_PATH/action/build.sh"'

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Lets the runner's user make the sandbox, and frees disk space if asked. It changes only what is in the way.
+# Lets the runner's user make the sandbox, changing only what is in the way. If asked, it also frees disk space, and
+# puts mlimg in the place of buildx.
 set -euo pipefail
 
 as_root() {
@@ -19,3 +20,8 @@ if [ "$FREE_DISK_SPACE" = true ] && [ "${RUNNER_ENVIRONMENT:-}" = github-hosted 
     as_root rm -rf /usr/local/lib/android /usr/share/dotnet /usr/share/swift /usr/local/.ghcup /opt/ghc /opt/hostedtoolcache/CodeQL
 fi
 mlimg doctor
+case ${BUILDX,,} in
+    true) mlimg buildx install ;;
+    false) ;;
+    *) echo "::error::buildx must be true or false." >&2 && exit 2 ;;
+esac

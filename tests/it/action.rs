@@ -123,6 +123,10 @@ fn the_github_examples_install_a_release_build_verify_and_publish() {
     assert!(project.path("registry/docker/registry/v2/repositories/team/app-cache").exists());
     runner.run(&yaml("examples/github-actions/upgrade.yml")["jobs"]["upgrade"]);
     contains(&project.read("changes.md"), &["```diff"]);
+
+    assert!(!project.path("docker/cli-plugins").exists());
+    runner.run(&yaml("examples/github-actions/docker.yml")["jobs"]["build"]);
+    contains(&project.shell("docker/cli-plugins/docker-buildx buildx version").ok(), &["mlimg"]);
 }
 
 #[test]
