@@ -172,8 +172,10 @@ fn apt_3_with_sqv() {
 #[test]
 #[ignore = "scripts/long-tests runs it"]
 fn dnf() {
-    need!("createrepo_c");
-    let mut project = with_base("[apt]\npackages = ['dnf', 'ca-certificates']");
+    const RPM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/rpm/bin");
+    const GPG: &str = "export GNUPGHOME=$PWD/gnupg; trap 'gpgconf --kill all' EXIT";
+    need!("createrepo_c", "gpg");
+    let mut project = with_base("[apt]\npackages = ['dnf', 'rpm', 'ca-certificates']");
     let _upstream = Upstream::start(&project);
     let release = |project: &Project, version: &str| {
         for (name, more) in [("tool", "Requires: part\n"), ("part", ""), ("unused", "")] {
@@ -184,22 +186,33 @@ fn dnf() {
                 "%description\n%install\nmkdir -p %{{buildroot}}/opt; echo {version} >%{{buildroot}}/opt/{name}\n%files\n/opt/{name}\n"
             );
             project.write("a.spec", head + &body);
-            let path = concat!(env!("CARGO_MANIFEST_DIR"), "/target/rpm/bin");
+
             project
                 .shell(&format!(
-                    r#"PATH={path}:$PATH rpmbuild --quiet -bb -D "_topdir $PWD/top" -D '%_rpmformat 4' a.spec"#
+                    r#"PATH={RPM}:$PATH rpmbuild --quiet -bb -D "_topdir $PWD/top" -D '%_rpmformat 4' a.spec"#
                 ))
                 .ok();
         }
-        project.shell("mkdir -p web/rpm; cp -n top/RPMS/*/*.rpm web/rpm; createrepo_c -q web/rpm").ok();
+        let sign = format!(
+            r#"{RPM}/rpmsign --addsign -D "__gpg $(command -v gpg)" -D "_gpg_name rpm@example.test" top/RPMS/*/*.rpm"#
+        );
+        project.shell(&format!("{GPG}; {sign}; mv top/RPMS/*/*.rpm web/rpm; createrepo_c -q web/rpm")).ok();
     };
+    let key = "gpg --batch --passphrase '' --quick-gen-key rpm@example.test rsa2048 sign; gpg -a --export >web/rpm/key";
+    project.shell(&format!("{GPG}; mkdir -p web/rpm; mkdir -m 700 gnupg; {key}")).ok();
     release(&project, "1");
-    let digest =
-        build(&project, "RUN dnf install -y --releasever 1 --nogpgcheck --repofrompath own,https://web.test/rpm tool");
+    let install =
+        "RUN dnf install -y --releasever 1 --repofrompath own,https://web.test/rpm --setopt own.gpgcheck=1 tool";
+    project.write("Unsigned", format!("FROM oci:base\n{install}"));
+    project.mlimg("build Unsigned --no-lock").exits(1).says(&["do not have any GPG public keys"]);
+    let digest = build(&project, &format!("{install} --setopt own.gpgkey=https://web.test/rpm/key"));
+    project.mlimg("bundle Dockerfile.lock -o app.bundle").ok();
     let count = "python3 -c 'import rpm; print(len(list(rpm.ts().dbMatch())))'";
-    assert_eq!(project.inside(&format!("cat /opt/tool /opt/part; {count}")), "1\n1\n2");
+    assert_eq!(project.inside(&format!("cat /opt/tool /opt/part; {count}")), "1\n1\n3", "the key counts as a package");
     release(&project, "2");
     assert_eq!(build_in_a_clone(&mut project, "").ok(), digest);
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build --bundle app.bundle --offline").ok(), digest);
 }
 
 #[test]

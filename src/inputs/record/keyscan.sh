@@ -2,7 +2,7 @@
 # ssh-keyscan for a recorded step. The proxy runs the real one, so that its answer can be pinned.
 set -eu
 
-path=/keyscan?$(printf %s "$*" | tr ' ' +)
+path="/keyscan?$(printf %s "$*" | tr ' ' +)"
 if ! command -v bash >/dev/null; then
     exec wget -qO- "http://ssh.invalid$path"
 fi

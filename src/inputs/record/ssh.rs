@@ -50,8 +50,7 @@ pub(super) fn answer(url: &Url, headers: &HeaderMap, body: &[u8], grants: &Grant
     if url.path() == KEYSCAN {
         return reply("text/plain", keys_of_hosts(url, grants)?);
     }
-    let repository =
-        protocol::repository_of(url.as_str()).context("over SSH a step can only fetch with git")?;
+    let repository = protocol::repository_of(url.as_str()).context("over SSH a step can only fetch with git")?;
     let place = percent_encoding::percent_decode_str(repository).decode_utf8()?;
     let [_scheme, _, _host, id, form, address] = place.splitn(6, '/').collect::<Vec<_>>()[..] else {
         bail!("it names no repository");
@@ -82,7 +81,7 @@ fn upload_pack(remote: &Remote, keys: &[PathBuf], version: &str, request: &[u8])
             command.args(["-oIdentitiesOnly=yes", "-i"]).arg(key);
         }
     }
-    
+
     command.env("GIT_PROTOCOL", version).args(port.map(|port| format!("-p{port}")));
     // Hosts that parse this themselves want the path in single quotes, as git sends it.
     let path = path.strip_prefix("/~").map_or(path.clone(), |rest| format!("~{rest}")).replace('\'', r"'\''");
