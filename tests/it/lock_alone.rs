@@ -187,3 +187,10 @@ fn a_manifests_lock_merges_unless_the_branches_bear_on_each_other() {
     project.mlimg("build app.toml").ok();
     assert_eq!(versions(&project, "a c e"), "1 1 1");
 }
+
+#[test]
+fn a_quick_step_that_writes_the_time_does_not_pass_for_one_that_repeats() {
+    let project = Project::on_busybox();
+    project.dockerfile("RUN date +%s >/stamp");
+    project.mlimg("lock Dockerfile").exits(0).says(&["carries what one of them wrote: /stamp"]);
+}

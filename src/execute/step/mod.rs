@@ -10,6 +10,7 @@ mod differences;
 mod intake;
 mod job;
 mod mounts;
+mod pause;
 mod preflight;
 mod proof;
 mod proof_of_cut;

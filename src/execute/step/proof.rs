@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 
 use super::differences::Files;
+use super::pause;
 use super::proven::ResultOf;
 use super::setting::Step;
 use crate::documents::manifest::Proof;
@@ -44,6 +45,7 @@ pub fn replay(
     real: &Secrets,
     is_as_before: impl Fn(&StepResult) -> Result<bool>,
 ) -> Result<Replay> {
+    pause::before_running_again(step);
     let has_secrets = !step.run.secrets.is_empty();
     if has_secrets {
         let secrets = step.stand_ins();

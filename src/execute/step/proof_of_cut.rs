@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 
 use super::differences::Files;
+use super::pause;
 use super::proof::{self, Replay};
 use super::proven;
 use super::random;
@@ -78,6 +79,7 @@ fn compare(step: &Step, responses: &[Response], first: &FirstRun, real: &Secrets
     }
 
     // Only another run tells what differs by chance from what differs because an index was cut.
+    pause::before_running_again(step);
     let third = step.replay(responses, &second.secrets).context("the recording does not replay")?;
     let again = Files::of(store, third.layer)?;
     let by_chance = replayed.differing_from(&again);

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::caches::{Addresses, Lease};
 use super::intake;
+use super::pause;
 use super::setting::Step;
 use crate::execute::assembly::{Assembly, StepResult};
 use crate::execute::clock::Clock;
@@ -38,6 +39,7 @@ impl Step<'_, '_> {
             let folder = self.assembly.unshipped.is_some().then(|| scratch.path().join("files"));
             let caches = Lease::take(self)?;
             let result = self.run_behind(tape, |access| self.run_once(secrets, access, &caches, folder.clone()));
+            pause::note_end(self);
             let responses = tape.responses();
             let ended = caches.end(result.is_ok(), &responses, secrets, &hidden);
             let mut result = result?;
