@@ -40,8 +40,8 @@ pub const LAST_LINES: &str = "Its last lines:";
 pub struct Script<'a> {
     /// As a message names it, such as `the step wheel`.
     pub title: String,
-    /// Marks each line of its output.
-    pub stage: Option<&'a str>,
+    /// Its target and its stage, which start each line of its output.
+    pub marks: [Option<&'a str>; 2],
     /// The name of its log.
     pub slug: String,
     pub run: String,
@@ -166,7 +166,7 @@ impl Script<'_> {
                 kept.write_all(text.as_bytes()).ok();
                 // Of a progress bar, only its last state.
                 let text = text.trim_end().rsplit('\r').next().unwrap_or_default();
-                let mark = self.stage.map_or("|".into(), |stage| format!("{stage} |"));
+                let mark = text::join(self.marks.into_iter().flatten().chain(["|"]), " ");
                 if self.is_shown {
                     tracing::info!("  {mark} {text}")
                 } else {

@@ -39,6 +39,8 @@ pub struct Machine<'a> {
     pub is_lazy: bool,
     /// Whether a name means the image that Docker's engine has under it, as for `docker build`.
     pub takes_from_engine: bool,
+    /// The name of what it builds, if other things are built beside that.
+    pub target: Option<String>,
     /// The keys of the steps that this process has run again for `--no-cache`, which it does once.
     pub rerun_steps: Arc<Mutex<HashSet<Digest>>>,
 }
@@ -56,6 +58,7 @@ impl<'a> Machine<'a> {
             reuses_results: true,
             is_lazy: false,
             takes_from_engine: false,
+            target: None,
             rerun_steps: Arc::default(),
         }
     }

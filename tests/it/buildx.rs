@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::need;
-use crate::support::servers::{Registry, Response, Server, web};
+use crate::support::servers::{Registry, Response, Server, give_names, web};
 use crate::support::{Project, contains, git, sha256};
 
 const RANDOM: &str = "od -An -N9 -tx1 /dev/urandom";
@@ -206,6 +206,24 @@ fn bake_runs_a_shared_step_once_and_gives_one_target_anothers_image() {
     assert_eq!(project.shell("cat a/v top/v").ok(), "a\nb\ntop");
     assert_eq!(project.read("a/shared"), project.read("top/shared"));
     assert!(json_in(&project, "meta")["top"]["containerimage.digest"].is_string());
+}
+
+#[test]
+fn bake_builds_targets_side_by_side() {
+    let project = Project::on_busybox();
+    // Neither step is answered before both have asked.
+    let both = std::sync::Arc::new(std::sync::Barrier::new(2));
+    let [a, b] = [both.clone(), both].map(|both| {
+        Server::start(move |_| {
+            both.wait();
+            Response::new(200, "met")
+        })
+    });
+    give_names(&project, &[("a", &a), ("b", &b)]);
+    project.dockerfile("ARG V\nRUN timeout 120 wget -qO- http://$V.test");
+    let target = |name| json!({"args": {"V": name}, "output": ["type=cacheonly"]});
+    project.write("docker-bake.json", json!({"target": {"a": target("a"), "b": target("b")}}).to_string());
+    project.mlimg("buildx bake a b --jobs 2").exits(0).says(&["a | met", "b | met"]);
 }
 
 #[test]

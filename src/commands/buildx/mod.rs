@@ -1,4 +1,4 @@
-//! `mlimg buildx`: builds plans in turn. A lock beside a Dockerfile is in force, and none is ever written.
+//! `mlimg buildx`: builds plans side by side. A lock beside a Dockerfile is in force, and none is ever written.
 
 mod delivery;
 pub mod imagetools;
@@ -18,9 +18,11 @@ use crate::documents::manifest::Codec;
 use crate::frontend::buildx::{NamedContext, Output, Plan};
 use crate::frontend::dockerfile::Flags;
 use crate::machine::Machine;
+use crate::machine::sandbox::Sandbox;
 use crate::oci::image::{Image, Location, Platform, names};
 use crate::oci::layer::Compression;
 use crate::oci::registry::Caches;
+use crate::platform::parallel;
 use crate::platform::store::Digest;
 use crate::report::Problem;
 pub use delivery::Outcome;
@@ -33,40 +35,55 @@ pub fn build_all(machine: &Machine, plans: &[Plan], input: &Path) -> Result<Vec<
     let open =
         |plan: &Plan| plan.outputs.iter().map(|output| Delivery::open(machine, output)).collect::<Result<Vec<_>>>();
     let deliveries = plans.iter().map(open).collect::<Result<Vec<_>>>()?;
-    let mut built = BTreeMap::new();
-    let mut outcomes = Vec::new();
-    for (plan, deliveries) in plans.iter().zip(deliveries) {
-        if plans.len() > 1 {
-            tracing::info!("Building the target {}", plan.name);
+    let mut built = Built::new();
+    let mut outcomes = BTreeMap::new();
+    let mut waiting = Vec::from_iter(plans.iter().zip(&deliveries));
+    while let Some((first, _)) = waiting.first() {
+        // The store has one shared cache at a time.
+        let caches = (&first.cache_from, &first.cache_to);
+        machine.store.share_results(Caches::open(&machine.http, &machine.settings, caches.0, caches.1));
+        let first = &first.name;
+        let is_ready = |plan: &Plan| plan.name == *first || plan.links().all(|link| built.contains_key(link));
+        let ready = Vec::from_iter(
+            waiting.extract_if(.., |(plan, _)| is_ready(plan) && (&plan.cache_from, &plan.cache_to) == caches),
+        );
+        let results = parallel::map(machine.workers, &ready, |(plan, deliveries)| {
+            let machine = &for_plan(machine, plan, plans.len() > 1);
+            let result = build(machine, plan, deliveries, input, &built);
+            if plan.name.is_empty() { result } else { result.with_context(|| format!("the target {}", plan.name)) }
+        })?;
+        for ((plan, _), (outcome, images)) in ready.iter().zip(results) {
+            images.last().map(|(_, digest)| names::set_latest(machine.store, digest)).transpose()?;
+            built.insert(&plan.name, images);
+            outcomes.insert(plan.name.clone(), outcome);
         }
-        let outcome = build(machine, plan, &deliveries, input, &mut built);
-        outcomes.push(if plan.name.is_empty() {
-            outcome?
-        } else {
-            outcome.with_context(|| format!("the target {}", plan.name))?
-        });
     }
-    Ok(outcomes)
+    Ok(plans.iter().filter_map(|plan| outcomes.remove(&plan.name)).collect())
+}
+
+fn for_plan<'a>(machine: &Machine<'a>, plan: &Plan, has_others: bool) -> Machine<'a> {
+    Machine {
+        http: machine.http.with_hosts(plan.grants.addresses()),
+        // One of its own, so that another target's failure is not taken for this one's.
+        sandbox: Sandbox::new(machine.store, machine.workers).into(),
+        grants: Arc::new(plan.grants.clone()),
+        takes_from_engine: !plan.pulls,
+        target: has_others.then(|| plan.name.clone()),
+        ..machine.lazy()
+    }
 }
 
 /// The images of the earlier targets, by their names.
 type Built<'p> = BTreeMap<&'p str, Images>;
 
-fn build<'p>(
+fn build(
     machine: &Machine,
-    plan: &'p Plan,
+    plan: &Plan,
     deliveries: &[Delivery],
     input: &Path,
-    built: &mut Built<'p>,
-) -> Result<Outcome> {
-    let store = machine.store;
-    let machine = &Machine {
-        http: machine.http.with_hosts(plan.grants.addresses()),
-        grants: Arc::new(plan.grants.clone()),
-        takes_from_engine: !plan.pulls,
-        ..machine.lazy()
-    };
-    store.share_results(Caches::open(&machine.http, &machine.settings, &plan.cache_from, &plan.cache_to));
+    built: &Built,
+) -> Result<(Outcome, Images)> {
+    machine.target.iter().for_each(|name| tracing::info!("Building the target {name}"));
     let sources = Sources::gather(machine, plan, input)?;
     let job = Job { machine, plan, sources: &sources, built };
 
@@ -84,10 +101,7 @@ fn build<'p>(
         let images = forms.iter().find(|(form, _)| *form == form_of(output)).context("an output has no image")?;
         outcome.add(delivery.deliver(machine, plan, output, &images.1)?);
     }
-    let (_, images) = forms.swap_remove(0);
-    images.last().map(|(_, digest)| names::set_latest(store, digest)).transpose()?;
-    built.insert(&plan.name, images);
-    Ok(outcome)
+    Ok((outcome, forms.swap_remove(0).1))
 }
 
 struct Job<'j> {

@@ -22,11 +22,13 @@ mod setting;
 mod unproven;
 
 use anyhow::Result;
+use std::sync::LazyLock;
 
 use super::assembly::{Assembly, StepReport};
 use super::given::Given;
 use super::options::{EarlierResults, Network};
 use super::unshipped::MadeBy;
+use crate::graph::InFlight;
 use crate::graph::Run;
 use crate::inputs::record::{self, Mode, Response};
 use crate::platform::held;
@@ -34,14 +36,19 @@ pub use proven::has_kept;
 use setting::Step;
 pub use setting::{Progress, Setback, Setting, Shared};
 
+/// For the whole process, as the targets of a bake file are built side by side.
+static IN_FLIGHT: LazyLock<InFlight> = LazyLock::new(InFlight::default);
+
 pub fn add<'a>(assembly: &mut Assembly<'a>, given: &Given<'_, 'a>, run: &Run, setting: Setting) -> Result<()> {
     let store = assembly.machine.store;
     let key = caches::key_with_sharers(&setting, run, given.key()?)?;
     let site = &given.node.site;
     let machine = assembly.machine;
-    let is_rerun = machine.grants.reruns.has(site.stage.as_deref()) && held(&machine.rerun_steps).insert(key);
-    let step = Step { assembly, given, run, site, setting, key, only_fills_caches: false, is_rerun };
-    let report = setting.shared.in_flight.alone(step.key, || carry_out(&step))?;
+    let mut step = Step { assembly, given, run, site, setting, key, only_fills_caches: false, is_rerun: false };
+    let report = IN_FLIGHT.alone(key, || {
+        step.is_rerun = machine.grants.reruns.has(site.stage.as_deref()) && held(&machine.rerun_steps).insert(key);
+        carry_out(&step)
+    })?;
     // That offers them to the shared cache. They are not fetched for a result that is there without them.
     let responses = &report.recording.responses;
     let is_final = !matches!(setting.options.network, Network::Discovering { .. });

@@ -106,7 +106,7 @@ impl Step<'_, '_> {
             "the Hub's client takes a file above 50 GB only through Xet, which is not recorded; use [model] for it";
         let script = Script {
             title: self.title(),
-            stage: self.site.stage.as_deref(),
+            marks: [self.assembly.machine.target.as_deref(), self.site.stage.as_deref()],
             slug: format!("{}-{}", self.slug(), self.key.short()),
             run: self.run.program.to_string(),
             is_direct: !matches!(self.run.program, Program::Script(_)),

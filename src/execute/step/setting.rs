@@ -9,7 +9,7 @@ use crate::documents::manifest::Variable;
 use crate::execute::assembly::{Assembly, StepReport, StepResult};
 use crate::execute::given::Given;
 use crate::execute::options::Options;
-use crate::graph::{Graph, InFlight, Node, NodeId, Operation, Pins, Recording, Run, Site};
+use crate::graph::{Graph, Node, NodeId, Operation, Pins, Recording, Run, Site};
 use crate::inputs::record::{Fetcher, Response, Secrets};
 use crate::platform::store::Digest;
 use crate::report::Problem;
@@ -33,7 +33,6 @@ impl Setback {
 /// What the steps of one builder have in common.
 #[derive(Default)]
 pub struct Shared {
-    pub in_flight: InFlight,
     pub setback: OnceLock<Setback>,
     /// Whether the downloads of all the steps could be had.
     pub preflight: OnceLock<Result<(), Problem>>,

@@ -91,6 +91,14 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The other targets whose images it needs.
+    pub fn links(&self) -> impl Iterator<Item = &str> {
+        self.contexts.values().filter_map(|context| match context {
+            NamedContext::Target(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
     fn new(name: String, target: &Target) -> Result<Self> {
         refuse_what_mlimg_lacks(target)?;
         let context = match target.context.as_deref().unwrap_or(".") {
