@@ -113,9 +113,12 @@ class Buildah(Builder):
         program += " --runroot $PWD/buildah-run --storage-driver overlay"
         flags = "--layers --isolation chroot --tls-verify=false"
         flags += " --ulimit nofile=4096:4096 --ulimit nproc=4096:4096"
-        if uses_cache:
-            flags += f" --cache-from {tag}-cache --cache-to {tag}-cache"
-        return f"mkdir -p tmp; {program} build {flags} -t docker://{tag} {context}"
+        if not uses_cache:
+            return f"mkdir -p tmp; {program} build {flags} -t docker://{tag} {context}"
+        # It cannot fill a cache from an image that goes straight to a registry.
+        flags += f" --cache-from {tag}-cache --cache-to {tag}-cache"
+        push = f"{program} push --tls-verify=false {tag}"
+        return f"mkdir -p tmp; {program} build {flags} -t {tag} {context}; {push}"
 
 
 class BuildKit(Builder):
