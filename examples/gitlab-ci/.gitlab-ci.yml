@@ -1,5 +1,5 @@
 # Builds images/app.toml, proves it on a GPU, and only then tags and signs it. A schedule upgrades the pins.
-# The runners are shell executors that have mlimg and cosign; a Docker executor must be privileged.
+# The runners are shell executors that have mlimg and cosign; container.yml is for other executors.
 # GitLab's registry may refuse the SBOMs and the cache, which is a warning. It would refuse `verify --attach` too.
 stages: [build, publish]
 

@@ -7,9 +7,13 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oci_spec::distribution::Reference;
 
 use super::docker_flags::DockerArguments;
+use super::on_cluster::OnCluster;
 use super::{Options, print, push};
+use crate::commands::on_cluster::Shared;
 use crate::commands::projects::Locking;
+use crate::commands::verify::Runtime;
 use crate::documents::manifest::Codec;
+use crate::frontend::dockerfile::Flags;
 use crate::machine::grants::{Grants, Reruns};
 use crate::oci::image::Platform;
 use crate::packages::accounts::Replacement;
@@ -43,8 +47,11 @@ pub struct Arguments {
     /// Check the image, and write, load or tag it only if it passes
     #[arg(long)]
     verify: bool,
+    /// With --verify: also run the checks that need a GPU
+    #[arg(long, requires = "verify")]
+    gpu: bool,
     /// Build again with no earlier result, and name the files that come out differently
-    #[arg(long)]
+    #[arg(long, conflicts_with = "on")]
     check: bool,
     /// Fail if the lock is missing or stale, or lacks something that a step asks for
     #[arg(long)]
@@ -52,9 +59,9 @@ pub struct Arguments {
     /// Build a Dockerfile with no lock: each step runs once, and no digest is promised
     #[arg(long, conflicts_with_all = ["locked", "bundle"])]
     no_lock: bool,
-    /// Build for this platform; a manifest then has the lock NAME.ARCH.lock
-    #[arg(long)]
-    platform: Option<Platform>,
+    /// Build for this platform; a manifest then has the lock NAME.ARCH.lock. Several are pushed as one index
+    #[arg(long, value_delimiter = ',')]
+    platform: Vec<Platform>,
     /// How a Dockerfile's own layers are compressed; a manifest has `compression` in [image] [default: gzip]
     #[arg(long, value_parser = PossibleValuesParser::new(["gzip", "zstd"]).map(|name| codec_named(&name)))]
     compression: Option<Codec>,
@@ -68,19 +75,21 @@ pub struct Arguments {
     #[arg(long)]
     allow_other_digest: bool,
     /// Use only what is in the store or in local files
-    #[arg(long)]
+    #[arg(long, conflicts_with = "on")]
     offline: bool,
     /// Take the inputs, and the lock if none is named, from this bundle
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "on")]
     bundle: Option<PathBuf>,
     /// Open a shell where a step or a source build fails
-    #[arg(long)]
+    #[arg(long, conflicts_with = "on")]
     debug_shell: bool,
     /// Give the image this user in place of the locked one
     #[arg(long, value_name = "host|NAME:UID:GID")]
     user: Option<Replacement>,
     #[command(flatten)]
     docker: DockerArguments,
+    #[command(flatten)]
+    cluster: OnCluster,
 }
 
 fn codec_named(name: &str) -> Codec {
@@ -103,7 +112,7 @@ impl Arguments {
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {
-    let mut flags = arguments.docker.flags(arguments.platform)?;
+    let mut flags = arguments.docker.flags(None)?;
     flags.compression = arguments.compression;
     let mut file = arguments.file.clone();
     flags.context = arguments.folder.clone().or(flags.context);
@@ -113,24 +122,32 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
         file = Some(arguments.dockerfile.as_ref().unwrap_or(found).clone());
         flags.context = Some(folder);
     }
+    let platforms = arguments.platform.iter().copied().map(Some).chain(arguments.platform.is_empty().then_some(None));
+    let jobs = arguments.cluster.jobs()?;
     let locking = match arguments {
         Arguments { no_lock: true, .. } => Locking::Without,
         Arguments { locked: true, .. } => Locking::Never,
+        // Locking would run the steps on this machine.
+        _ if jobs.is_some() => Locking::Never,
         _ => Locking::AsNeeded,
     };
     // A push needs no layer that its registry has already.
-    let machine = &if arguments.push.is_empty() { machine.clone() } else { machine.lazy() };
+    let machine = &if arguments.push.is_empty() && jobs.is_none() { machine.clone() } else { machine.lazy() };
     let publishing = &arguments.publishing;
     let labels = arguments.label.iter().map(|flag| flag.split_once('=').unwrap_or((flag, "")));
+    let cache = publishing.cache.as_slice();
+    let runtime = if jobs.is_some() { Runtime::Kubernetes } else { Runtime::Sandbox };
+    let checks = crate::deliver::verify::Request { gpus: runtime.gpus(arguments.gpu, &[])?, ..Default::default() };
     let request = Request {
         labels: &labels.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
         file: &file,
-        flags: &flags,
+        flags: &Vec::from_iter(platforms.map(|platform| Flags { platform, ..flags.clone() })),
+        jobs: jobs.as_ref().map(|jobs| (jobs, Shared { read: &[], written: cache })),
         bundle: &arguments.bundle,
         locking,
         user: &arguments.user,
         check: arguments.check,
-        verify: arguments.verify,
+        verify: arguments.verify.then_some(checks),
         output: &arguments.output,
         load: arguments.load,
         names: if arguments.push.is_empty() { &publishing.tags } else { &[] },

@@ -12,6 +12,7 @@ mod images;
 mod init;
 mod inspect;
 mod lock;
+mod on_cluster;
 mod outdated;
 mod page;
 mod push;
@@ -63,6 +64,9 @@ enum Command {
     Build(Box<build::Arguments>),
     /// Take the place of `docker buildx`, with its commands and flags
     Buildx(buildx::Arguments),
+    /// What a Job of `--on kubernetes` runs
+    #[command(hide = true)]
+    Job,
     /// Check an image against its lock; with --gpu, quantize and build an engine on the GPU
     Verify(verify::Arguments),
     /// Run a command, or a shell, in an image
@@ -218,6 +222,11 @@ fn execute(cli: &Cli) -> Result<u8> {
     if let Command::Buildx(arguments) = &cli.command {
         return buildx::execute(arguments, &cli.options);
     }
+    if let Command::Job = cli.command {
+        let result = with_machine(&cli.options, Needs::default(), commands::on_cluster::in_pod::build);
+        commands::on_cluster::in_pod::leave_for_the_caller(&result)?;
+        return result.map(|_| 0);
+    }
     // Once, as a secret may come from a pipe.
     let grants = match &cli.command {
         Command::Build(arguments) => arguments.grants()?,
@@ -231,7 +240,7 @@ fn execute(cli: &Cli) -> Result<u8> {
         ignores_store_limit: matches!(cli.command, Command::Cache(_)),
     };
     with_machine(&cli.options, needs, |machine| match &cli.command {
-        Command::Buildx(_) => unreachable!("it has a machine only where it needs one"),
+        Command::Buildx(_) | Command::Job => unreachable!("these make their machines themselves"),
         Command::Init(arguments) => init::execute(machine, arguments, &cli.options),
         Command::Inspect(arguments) => inspect::execute(machine, arguments, &cli.options),
         Command::Completions { shell } => {

@@ -36,7 +36,7 @@ pub struct Publishing {
     pub no_attestations: bool,
     /// Share inventories, layers and the results of steps through this repository
     #[arg(long, value_name = "REF", value_parser = reference)]
-    cache: Option<Reference>,
+    pub cache: Option<Reference>,
 }
 
 impl Publishing {

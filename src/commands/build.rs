@@ -1,8 +1,7 @@
 //! Locks if need be, builds, checks, and only then writes, loads and pushes.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail};
 use indicatif::HumanBytes;
@@ -10,8 +9,10 @@ use oci_spec::distribution::Reference;
 use serde::Serialize;
 
 use super::locked::Locked;
+use super::on_cluster::{Jobs, MOST_JOBS, Shared};
 use super::projects::{self, Locking, Wish};
 use super::second_build::under_other_conditions;
+use super::sending::while_sending;
 use super::{bundle, verify};
 use crate::deliver::inspect::differing_files;
 use crate::execute::Listeners;
@@ -19,11 +20,12 @@ use crate::frontend::dockerfile::Flags;
 use crate::machine::docker::Engine;
 use crate::oci::image::{self, EarlyCopies, FileForm, Image, names};
 use crate::packages::accounts::Replacement;
+use crate::platform::parallel;
 
 use crate::machine::Machine;
 
 use crate::deliver::publish::{Push, squashfs};
-use crate::deliver::verify::{Report, Subject};
+use crate::deliver::verify::{self as checks, Report, Subject};
 use crate::platform::store::Digest;
 use crate::report::Problem;
 use crate::text;
@@ -48,14 +50,17 @@ impl std::str::FromStr for Output {
 
 pub struct Request<'a> {
     pub file: &'a Option<PathBuf>,
-    pub flags: &'a Flags,
+    /// One for each platform.
+    pub flags: &'a [Flags],
+    /// With none, it is built on this machine.
+    pub jobs: Option<(&'a Jobs, Shared<'a>)>,
     pub bundle: &'a Option<PathBuf>,
     pub locking: Locking,
     pub user: &'a Option<Replacement>,
     /// They win over the image's own.
     pub labels: &'a BTreeMap<String, String>,
     pub check: bool,
-    pub verify: bool,
+    pub verify: Option<checks::Request>,
     pub output: &'a Option<Output>,
     pub load: bool,
     /// What to load it as, in place of its own name.
@@ -80,28 +85,62 @@ impl Built {
     }
 }
 
+/// The image of one platform.
+struct Made {
+    locked: Locked,
+    /// That of its project, if its own says nothing.
+    project: Option<String>,
+    image: Image,
+    early: EarlyCopies,
+    built: Built,
+}
+
 impl Request<'_> {
     pub fn run(&self, machine: &Machine) -> Result<Built> {
         let names = self.names_in_docker()?;
         if let Some(Output::Squashfs(_)) = self.output {
             squashfs::program()?;
         }
-        let store = machine.store;
+        if self.flags.len() > 1 && (self.push.is_none() || self.load || self.output.is_some()) {
+            bail!(Problem::usage("several platforms make one index, which only --push can take"));
+        }
+        self.jobs.iter().try_for_each(|(_, shared)| shared.repository().map(drop))?;
         let engine = self.load.then(Engine::connect).transpose()?;
-        let locked = self.locked(machine)?;
-        let own_name = locked.name();
+        // Two platforms of a Dockerfile have one lock, so they write it in turn.
+        let at_once = if self.jobs.is_some() { MOST_JOBS } else { 1 };
+        let mut all = parallel::map(at_once, self.flags, |flags| self.make(machine, flags))?;
+        if let Some(failed) = all.iter().position(|made| !made.built.is_good()) {
+            return Ok(all.swap_remove(failed).built);
+        }
+        self.keep(machine, &all[0], engine, names)?;
+        let images = Vec::from_iter(all.iter().map(|made| (made.built.digest, made.image.clone())));
+        let mut built = all.swap_remove(0).built;
+        if let Some(push) = &self.push {
+            built.digest = push.finish(machine, &images, self.attests)?;
+            built.uploaded = Some(push.uploaded());
+        }
+        Ok(built)
+    }
+
+    fn make(&self, machine: &Machine, flags: &Flags) -> Result<Made> {
+        let store = machine.store;
+        let locked = self.locked(machine, flags)?;
         // A bundle is of no folder.
         let project = locked.name_of_project().filter(|_| self.file.is_some() || self.bundle.is_none());
-        let name = project.clone().unwrap_or(own_name.clone());
+        let name = project.clone().unwrap_or(locked.name());
         let layout = match self.output {
             Some(Output::Image(FileForm::Layout { folder, .. })) => Some(folder.as_path()),
             _ => None,
         };
-        let (digest, early) = while_sending(machine, &locked, self.user.as_ref(), &Vec::from_iter(&self.push), layout)?;
+        let user = self.user.as_ref();
+        let (unlabelled, early) = match self.jobs {
+            Some((jobs, shared)) => (jobs.build(machine, &locked, user, shared)?, EarlyCopies::default()),
+            None => while_sending(machine, &locked, user, &Vec::from_iter(&self.push), layout)?,
+        };
         if self.check {
-            self.build_again(machine, &locked, digest, &Image::read(store, &digest)?)?;
+            self.build_again(machine, &locked, unlabelled, &Image::read(store, &unlabelled)?)?;
         }
-        let digest = Image::with_more(store, digest, self.labels, &BTreeMap::new())?;
+        let digest = Image::with_more(store, unlabelled, self.labels, &BTreeMap::new())?;
         let image = Image::read(store, &digest)?;
         // Also if its checks fail, so that `run` and `verify` can look into that.
         names::set_latest(store, &digest)?;
@@ -109,33 +148,44 @@ impl Request<'_> {
         let size = image.layers.iter().map(|layer| layer.blob.size).sum();
         tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));
         let subject = Subject { name: &name, digest, image: &image };
-        let report = self.verify.then(|| verify::before_publishing(machine, subject)).transpose()?;
-        if report.as_ref().is_none_or(|report| report.ok) {
-            names::give(store, &own_name, project, locked.folder(), digest)?;
-            if let Some(destination) = self.output {
-                match destination {
-                    Output::Image(form) => image::export(store, &digest, &own_name, form, &early)?,
-                    Output::Squashfs(path) => squashfs::write(machine, &image, &format!("{own_name}@{digest}"), path)?,
-                }
-                tracing::info!("Wrote {destination}");
-            }
-            if let Some(engine) = engine {
-                let of_manifest = matches!(locked, Locked::Whole(_)).then_some(&own_name).filter(|own| **own != name);
-                let usual = [&name].into_iter().chain(of_manifest).map(|name| format!("{name}:latest"));
-                let names = if names.is_empty() { usual.collect() } else { names };
-                engine.load_as(store, &digest, &names)?;
-            }
-            if let Some(push) = &self.push {
-                push.finish(machine, &[(digest, image)], self.attests)?;
-            }
-        }
-        Ok(Built { name, digest, layers, size, verify: report, uploaded: self.push.as_ref().map(Push::uploaded) })
+        let verify = self.verify.as_ref().map(|request| self.checked(machine, request, subject)).transpose()?;
+        Ok(Made { locked, project, image, early, built: Built { name, digest, layers, size, verify, uploaded: None } })
     }
 
-    fn locked(&self, machine: &Machine) -> Result<Locked> {
-        let wish = Wish::Given(self.flags);
+    fn checked(&self, machine: &Machine, request: &checks::Request, subject: Subject) -> Result<Report> {
+        let Some((jobs, shared)) = self.jobs else { return verify::before_publishing(machine, request, subject) };
+        let repository = shared.repository()?;
+        // With its labels, it is another image than the Job has left there.
+        let push = Push::to(machine, std::slice::from_ref(repository))?;
+        push.send_image(machine.store, &machine.store.read(&subject.digest)?)?;
+        let name = &format!("{}/{}", repository.registry(), repository.repository());
+        verify::on_a_node(machine, request, Subject { name, ..subject }, &jobs.cluster)
+    }
+
+    /// Names it, writes it and loads it. `names` are those that it is to have in Docker.
+    fn keep(&self, machine: &Machine, made: &Made, engine: Option<Engine>, names: Vec<String>) -> Result<()> {
+        let Made { locked, project, image, early, built: Built { name, digest, .. } } = made;
+        let (store, own_name) = (machine.store, locked.name());
+        names::give(store, &own_name, project.clone(), locked.folder(), *digest)?;
+        if let Some(destination) = self.output {
+            match destination {
+                Output::Image(form) => image::export(store, digest, &own_name, form, early)?,
+                Output::Squashfs(path) => squashfs::write(machine, image, &format!("{own_name}@{digest}"), path)?,
+            }
+            tracing::info!("Wrote {destination}");
+        }
+        if let Some(engine) = engine {
+            let of_manifest = matches!(locked, Locked::Whole(_)).then_some(&own_name).filter(|own| *own != name);
+            let usual = [name].into_iter().chain(of_manifest).map(|name| format!("{name}:latest"));
+            engine.load_as(store, digest, &if names.is_empty() { usual.collect() } else { names })?;
+        }
+        Ok(())
+    }
+
+    fn locked(&self, machine: &Machine, flags: &Flags) -> Result<Locked> {
+        let wish = Wish::Given(flags);
         match (self.file, self.bundle.as_ref().map(|path| bundle::import(machine, path)).transpose()?) {
-            (None, Some(bundled)) => bundled.into_locked(machine, self.flags),
+            (None, Some(bundled)) => bundled.into_locked(machine, flags),
             (Some(file), Some(_)) => projects::find(machine, file, Locking::Never, wish),
             (file, None) => projects::find(machine, &file.clone().unwrap_or_default(), self.locking, wish),
         }
@@ -176,37 +226,4 @@ impl Request<'_> {
         };
         self.names.iter().map(with_tag).collect()
     }
-}
-
-/// Builds, and sends each layer to the `pushes` and copies it into the `layout` while the next is made.
-pub fn while_sending(
-    machine: &Machine,
-    locked: &Locked,
-    user: Option<&Replacement>,
-    pushes: &[&Push],
-    layout: Option<&Path>,
-) -> Result<(Digest, EarlyCopies)> {
-    let store = machine.store;
-    let is_building = &AtomicBool::new(true);
-    std::thread::scope(|scope| {
-        let mut listeners = Listeners::default();
-        let mut listen = || {
-            let (sender, layers) = std::sync::mpsc::channel();
-            listeners.0.extend(locked.has_final_layers().then_some(sender));
-            layers
-        };
-        for push in pushes {
-            let layers = listen();
-            scope.spawn(move || push.send_early(store, layers));
-        }
-        let copier = layout.map(|folder| {
-            let layers = listen();
-            scope.spawn(move || EarlyCopies::make(store, folder, layers, is_building))
-        });
-        let digest = locked.build(machine, user, listeners);
-        is_building.store(false, Ordering::Relaxed);
-
-        let digest = digest.inspect_err(|_| pushes.iter().for_each(|push| push.abandon()))?;
-        Ok((digest, copier.and_then(|copier| copier.join().ok()).unwrap_or_default()))
-    })
 }

@@ -25,9 +25,13 @@ pub fn examine(machine: &Machine) -> (Checks, bool) {
         pip.or_else(|_| said("uv", &["--version"], "install `python3-pip`, or uv"))
     };
     let query = ["--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"];
+    let how_it_works = match sandbox.copies_images() {
+        true => "namespaces work; each image is copied, which a volume for the store would spare",
+        false => "namespaces and overlays work",
+    };
     // All but the first two may be missing on a machine that is fine for its work.
     let looks: [Look; 10] = [
-        ("sandbox", "", &|| sandbox.try_out().map(|()| "namespaces and overlays work".into())),
+        ("sandbox", "", &|| sandbox.try_out().map(|()| how_it_works.into())),
         ("store", "", &|| Ok(format!("{} free in {}", HumanBytes(store.free_space()?), store.folder("").display()))),
         ("apt and layer steps", "[apt], `bootstrap` and steps that make a layer", &|| {
             sandbox.require_many_ids("such work").map(|()| "files can have any owner".into())

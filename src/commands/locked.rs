@@ -1,12 +1,12 @@
 //! All that a build needs, from either front end, and the build itself.
 
-use super::project_name;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
 
+use super::project_name;
 use crate::documents::lockfile::Lock;
 use crate::documents::lockfile::dockerfile::DockerfileLock;
 use crate::documents::lockfile::pins::StepPin;
@@ -19,7 +19,7 @@ use crate::inputs::cut::Recorded;
 
 use crate::graph::{Graph, NodeId, Operation, Pins};
 use crate::machine::Machine;
-use crate::oci::image::Image;
+use crate::oci::image::{Image, Platform};
 use crate::packages::accounts::Replacement;
 use crate::platform::store::{Digest, Key, key};
 use crate::report::Change;
@@ -106,6 +106,13 @@ impl Locked {
         match self {
             Self::Whole(whole) => project_name::of(&whole.folder).filter(|_| whole.lock.name() == "app"),
             Self::Dockerfile(pinned) => project_name::of_dockerfile(&pinned.dockerfile.path, &pinned.dockerfile.text),
+        }
+    }
+
+    pub fn platform(&self) -> Platform {
+        match self {
+            Self::Whole(whole) => whole.lock.platform(),
+            Self::Dockerfile(pinned) => pinned.flags.platform(),
         }
     }
 

@@ -183,13 +183,22 @@ fn here(machine: &Machine, request: &Request, named: Option<&str>) -> Result<Rep
 }
 
 /// For `--verify` of other commands. Their standard output has their own result, so the report is logged.
-pub fn before_publishing(machine: &Machine, subject: Subject) -> Result<Report> {
-    let report = Request::default().in_sandbox(machine, subject)?;
+pub fn before_publishing(machine: &Machine, request: &Request, subject: Subject) -> Result<Report> {
+    let report = request.in_sandbox(machine, subject)?;
+    log_and_remember(machine, subject.digest, report)
+}
+
+/// The same on one node of a cluster. The subject's name is its repository.
+pub fn on_a_node(machine: &Machine, request: &Request, subject: Subject, cluster: &Cluster) -> Result<Report> {
+    log_and_remember(machine, subject.digest, request.on_cluster(machine, subject, cluster, &[None])?.nodes.remove(0))
+}
+
+fn log_and_remember(machine: &Machine, digest: Digest, report: Report) -> Result<Report> {
     let table = render::table(&report);
     if report.ok {
         tracing::info!("{table}")
     } else {
         tracing::error!("{table}")
     }
-    remember_report(machine, &subject.digest, &table, report.ok).map(|()| report)
+    remember_report(machine, &digest, &table, report.ok).map(|()| report)
 }

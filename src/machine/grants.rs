@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 
 use crate::machine::sandbox::{Limit, Resource};
 use crate::report::Problem;
@@ -14,7 +15,7 @@ use crate::report::Problem;
 /// As in BuildKit.
 const LARGEST_SECRET: u64 = 500 << 10;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Grants {
     /// From `--secret`, by ID.
     pub secrets: BTreeMap<String, Vec<u8>>,
@@ -37,14 +38,14 @@ pub struct Grants {
     pub debug_shell: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Host {
     At(IpAddr),
     ThisMachine,
 }
 
 /// The steps that run even if their results are known.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Reruns {
     All,
     OfStages(BTreeSet<String>),

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::WebUrl;
 use crate::report::Problem;
 use crate::text;
 
-#[derive(Debug, Default, Clone, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     /// The default Python index.
@@ -37,6 +37,8 @@ pub struct Settings {
     pub cdi: Option<Vec<PathBuf>>,
     /// Where the GPU driver's `dev` and libraries are, if not at the root.
     pub driver_root: Option<PathBuf>,
+    /// Settings are written only for a Job, whose store ends with it.
+    #[serde(skip_serializing)]
     pub store_limit: Option<Size>,
 }
 

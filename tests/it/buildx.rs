@@ -87,6 +87,10 @@ fn platforms_become_one_index_in_one_command_or_by_imagetools() {
     project.mlimg(&format!("buildx build --platform linux/amd64,linux/arm64 -t {app}:both -o out --push .")).ok();
     assert_eq!(project.shell("cat out/linux_amd64/for out/linux_arm64/for").ok(), "amd64\narm64");
 
+    project.mlimg(&format!("build Dockerfile --platform linux/amd64,linux/arm64 --push {app}:own")).ok();
+    assert_eq!(raw(&project, &format!("{app}:own"))["manifests"].as_array().unwrap().len(), 2);
+    project.shell("rm -r Dockerfile.lock*").ok();
+
     let digests = ["amd64", "arm64"].map(|platform| {
         let output = format!("type=image,name={app}-parts,push-by-digest=true,name-canonical=true,push=true");
         project.mlimg(&format!("buildx build --platform {platform} -o {output} --metadata-file meta .")).ok();

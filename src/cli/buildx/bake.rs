@@ -96,10 +96,12 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<()> {
         print(serde_json::to_string_pretty(&selection.printed()?)?);
         return Ok(());
     }
+    let jobs = arguments.common.cluster.jobs()?;
     let plans =
         selection.targets.iter().map(|(name, target)| Plan::of_bake(name, target)).collect::<Result<Vec<_>>>()?;
-    let outcomes =
-        with_machine(options, Default::default(), |machine| build_all(machine, &plans, Path::new("/dev/null")))?;
+    let outcomes = with_machine(options, Default::default(), |machine| {
+        build_all(machine, &plans, jobs.as_ref(), Path::new("/dev/null"))
+    })?;
     let metadata = plans.iter().zip(outcomes).map(|(plan, outcome)| (&plan.name, outcome.metadata));
     arguments.common.write_metadata(&BTreeMap::from_iter(metadata))
 }

@@ -144,6 +144,7 @@ impl Arguments {
 
 pub fn execute(arguments: &Arguments, options: &Options) -> Result<()> {
     let plans = [Plan::of_flags(&arguments.target()?)?];
+    let jobs = arguments.common.cluster.jobs()?;
     // Once, as the build may start anew after damage to the store.
     let mut input = tempfile::NamedTempFile::new()?;
     if matches!(plans[0].context, Context::StandardInput) || matches!(plans[0].dockerfile, DockerfileAt::StandardInput)
@@ -151,7 +152,8 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<()> {
         std::io::copy(&mut std::io::stdin(), &mut input)?;
     }
     let outcome =
-        with_machine(options, Default::default(), |machine| build_all(machine, &plans, input.path()))?.remove(0);
+        with_machine(options, Default::default(), |machine| build_all(machine, &plans, jobs.as_ref(), input.path()))?
+            .remove(0);
     arguments.common.write_metadata(&outcome.metadata)?;
     let Some(id) = outcome.id else { return Ok(()) };
     arguments.iidfile.iter().try_for_each(|path| files::write(path, &id))?;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 
+use crate::cli::on_cluster::OnCluster;
 use crate::cli::screen::Style;
 use crate::frontend::buildx::{attestation_of_flag, boolean};
 use crate::platform::files;
@@ -85,6 +86,8 @@ pub struct Common {
     check: bool,
     #[arg(long, hide = true)]
     policy: Vec<String>,
+    #[command(flatten)]
+    pub cluster: OnCluster,
 }
 
 impl Common {

@@ -11,8 +11,9 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 
-use super::build::while_sending;
+use super::on_cluster::{Jobs, MOST_JOBS, Shared};
 use super::projects::{self, Locking, Wish};
+use super::sending::while_sending;
 use crate::documents::lockfile::place;
 use crate::documents::manifest::Codec;
 use crate::frontend::buildx::{NamedContext, Output, Plan};
@@ -30,7 +31,8 @@ use delivery::{Delivery, Images};
 use sources::Sources;
 
 /// Each plan comes after those whose images it needs. `input` is a file with what came on standard input.
-pub fn build_all(machine: &Machine, plans: &[Plan], input: &Path) -> Result<Vec<Outcome>> {
+pub fn build_all(machine: &Machine, plans: &[Plan], jobs: Option<&Jobs>, input: &Path) -> Result<Vec<Outcome>> {
+    plans.iter().filter(|_| jobs.is_some()).try_for_each(|plan| shared_by(plan).repository().map(drop))?;
     // First, so that no target is built for hours before another's registry refuses it.
     let open =
         |plan: &Plan| plan.outputs.iter().map(|output| Delivery::open(machine, output)).collect::<Result<Vec<_>>>();
@@ -44,12 +46,14 @@ pub fn build_all(machine: &Machine, plans: &[Plan], input: &Path) -> Result<Vec<
         machine.store.share_results(Caches::open(&machine.http, &machine.settings, caches.0, caches.1));
         let first = &first.name;
         let is_ready = |plan: &Plan| plan.name == *first || plan.links().all(|link| built.contains_key(link));
-        let ready = Vec::from_iter(
-            waiting.extract_if(.., |(plan, _)| is_ready(plan) && (&plan.cache_from, &plan.cache_to) == caches),
-        );
-        let results = parallel::map(machine.workers, &ready, |(plan, deliveries)| {
-            let machine = &for_plan(machine, plan, plans.len() > 1);
-            let result = build(machine, plan, deliveries, input, &built);
+        let fits = |plan: &Plan| jobs.is_some() || (&plan.cache_from, &plan.cache_to) == caches;
+        let ready = Vec::from_iter(waiting.extract_if(.., |(plan, _)| is_ready(plan) && fits(plan)));
+        let at_once = if jobs.is_some() { MOST_JOBS } else { machine.workers };
+        let results = parallel::map(at_once, &ready, |(plan, deliveries)| {
+            let mut machine = for_plan(machine, plan, plans.len() > 1);
+            // A node cannot reach this machine's engine.
+            machine.takes_from_engine &= jobs.is_none();
+            let result = build(&machine, plan, jobs, deliveries, input, &built);
             if plan.name.is_empty() { result } else { result.with_context(|| format!("the target {}", plan.name)) }
         })?;
         for ((plan, _), (outcome, images)) in ready.iter().zip(results) {
@@ -59,6 +63,10 @@ pub fn build_all(machine: &Machine, plans: &[Plan], input: &Path) -> Result<Vec<
         }
     }
     Ok(plans.iter().filter_map(|plan| outcomes.remove(&plan.name)).collect())
+}
+
+fn shared_by(plan: &Plan) -> Shared<'_> {
+    Shared { read: &plan.cache_from, written: &plan.cache_to }
 }
 
 fn for_plan<'a>(machine: &Machine<'a>, plan: &Plan, has_others: bool) -> Machine<'a> {
@@ -79,13 +87,14 @@ type Built<'p> = BTreeMap<&'p str, Images>;
 fn build(
     machine: &Machine,
     plan: &Plan,
+    jobs: Option<&Jobs>,
     deliveries: &[Delivery],
     input: &Path,
     built: &Built,
 ) -> Result<(Outcome, Images)> {
     machine.target.iter().for_each(|name| tracing::info!("Building the target {name}"));
     let sources = Sources::gather(machine, plan, input)?;
-    let job = Job { machine, plan, sources: &sources, built };
+    let target = Target { machine, plan, jobs, sources: &sources, built };
 
     // The outputs of a target differ only in their compression, and seldom even in that.
     let mut forms = Vec::<((Codec, bool), Images)>::new();
@@ -93,7 +102,7 @@ fn build(
     for form in plan.outputs.iter().map(form_of) {
         if forms.iter().all(|(other, _)| *other != form) {
             let takers = deliveries.iter().zip(&plan.outputs).filter(|(_, output)| form_of(output) == form);
-            forms.push((form, job.images(form, &Vec::from_iter(takers.map(|(delivery, _)| delivery)))?));
+            forms.push((form, target.images(form, &Vec::from_iter(takers.map(|(delivery, _)| delivery)))?));
         }
     }
     let mut outcome = Outcome::default();
@@ -104,19 +113,21 @@ fn build(
     Ok((outcome, forms.swap_remove(0).1))
 }
 
-struct Job<'j> {
+struct Target<'j> {
+    jobs: Option<&'j Jobs>,
     machine: &'j Machine<'j>,
     plan: &'j Plan,
     sources: &'j Sources,
     built: &'j Built<'j>,
 }
 
-impl Job<'_> {
+impl Target<'_> {
     fn images(&self, (compression, is_forced): (Codec, bool), takers: &[&Delivery]) -> Result<Images> {
         let Self { machine, plan, sources, .. } = *self;
         let pushes = Vec::from_iter(takers.iter().filter_map(|delivery| delivery.push.as_ref()));
-        let mut images = Images::new();
-        for stated in plan.platforms.iter().copied().map(Some).chain(plan.platforms.is_empty().then_some(None)) {
+        let platforms =
+            Vec::from_iter(plan.platforms.iter().copied().map(Some).chain(plan.platforms.is_empty().then_some(None)));
+        parallel::map(if self.jobs.is_some() { MOST_JOBS } else { 1 }, &platforms, |&stated| {
             let flags = Flags {
                 compression: Some(compression).filter(|codec| *codec != Codec::Gzip),
                 recompresses_base: is_forced && compression == Codec::Zstd,
@@ -128,7 +139,10 @@ impl Job<'_> {
                 tracing::info!("{} pins this build", lock.file_name().unwrap_or_default().display());
             }
             let locked = projects::find(machine, &sources.dockerfile, locking, Wish::Given(&flags))?;
-            let (digest, _) = while_sending(machine, &locked, None, &pushes, None)?;
+            let digest = match self.jobs {
+                Some(jobs) => jobs.build(machine, &locked, None, shared_by(plan))?,
+                None => while_sending(machine, &locked, None, &pushes, None)?.0,
+            };
             let digest = Image::with_more(machine.store, digest, &plan.labels, &BTreeMap::new())?;
             let image = Image::read(machine.store, &digest)?;
             if is_forced
@@ -137,9 +151,8 @@ impl Job<'_> {
             {
                 bail!(Problem::usage("mlimg cannot honour `force-compression` for gzip, which the base does not have"));
             }
-            images.push((flags.platform(), digest));
-        }
-        Ok(images)
+            Ok((flags.platform(), digest))
+        })
     }
 
     fn flags(&self, platform: Option<Platform>) -> Result<Flags> {

@@ -1,4 +1,4 @@
-//! A Job whose one pod waits, while the checks are run in it.
+//! A Job, which is deleted however mlimg ends.
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::process::CommandExt;
@@ -8,62 +8,64 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::{Cluster, GPU};
+use super::cluster::Cluster;
+use super::pod::GPU;
 use crate::report::Problem;
 
-/// After this the cluster itself ends a Job, should this machine be lost.
-const LIFETIME: u64 = 6 * 3600;
 /// How long an obstacle is given to go away by itself.
 const PATIENCE: Duration = Duration::from_secs(60);
 const JANITOR: &str = r#"read -r _; kubectl "$@" --ignore-not-found --cascade=foreground --timeout=60s >/dev/null"#;
 
-pub struct Pod<'a> {
-    cluster: &'a Cluster,
-    name: String,
-    pub node: String,
-    /// Deletes the Job when its input closes, which happens however mlimg ends.
+pub struct Job<'a> {
+    pub cluster: &'a Cluster,
+    pub name: String,
+    exists: bool,
+    /// Deletes it when its input closes.
     janitor: Child,
 }
 
-impl<'a> Pod<'a> {
-    /// `spec` is a pod's, with one container.
-    pub fn start(cluster: &'a Cluster, mut spec: Value, node: Option<&str>, timeout: Duration) -> Result<Self> {
-        let job = format!("mlimg-verify-{:012x}", RandomState::new().hash_one(node) >> 16);
+impl<'a> Job<'a> {
+    /// Takes a name. `kinds` are those of the objects that will have it, such as `job,secret`.
+    pub fn new(cluster: &'a Cluster, purpose: &str, kinds: &str) -> Result<Self> {
+        let name = format!("mlimg-{purpose}-{:012x}", RandomState::new().hash_one(purpose) >> 16);
         let mut janitor = Command::new("sh");
-        janitor.args(["-c", JANITOR, "sh"]).args(cluster.flags()).args(["delete", "job", &job]);
+        janitor.args(["-c", JANITOR, "sh"]).args(cluster.flags()).args(["delete", kinds, &name]);
         let janitor =
             janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
-        let mut pod = Self { cluster, name: String::new(), node: String::new(), janitor };
-
-        spec["containers"][0]["command"] = json!(["/bin/sh", "-c", format!("trap exit TERM; sleep {LIFETIME} & wait")]);
-        spec["automountServiceAccountToken"] = false.into();
-        spec["tolerations"] = json!([{"key": GPU, "operator": "Exists"}]);
-        spec["imagePullSecrets"] = cluster.pull_secret.iter().map(|name| json!({"name": name})).collect();
-        if let Some(node) = node {
-            // Through the scheduler, unlike `nodeName`, so that it says what stands in the way.
-            let terms = json!([{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}]);
-            spec["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
-        }
-        let labels = json!({"app.kubernetes.io/managed-by": "mlimg"});
-        let template = json!({"metadata": {"labels": labels}, "spec": spec});
-        let spec = json!({"backoffLimit": 0, "activeDeadlineSeconds": LIFETIME, "ttlSecondsAfterFinished": 600, "template": template});
-        let document =
-            json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job, "labels": labels}, "spec": spec});
-        cluster.ask(&["create", "--filename=-"], &cluster.patched(document)?.to_string())?;
-        pod.wait(&job, node.is_some(), timeout)?;
-        Ok(pod)
+        Ok(Self { cluster, name, exists: false, janitor })
     }
 
-    fn wait(&mut self, job: &str, is_pinned: bool, timeout: Duration) -> Result<()> {
+    pub fn metadata(&self) -> Value {
+        json!({"name": self.name, "labels": {"app.kubernetes.io/managed-by": "mlimg"}})
+    }
+
+    /// `spec` is the Job's, without its template. `pod` is that of a pod with one container. Returns what was made.
+    pub fn create(&mut self, mut spec: Value, mut pod: Value) -> Result<Value> {
+        pod["automountServiceAccountToken"] = false.into();
+        pod["imagePullSecrets"] = self.cluster.pull_secret.iter().map(|name| json!({"name": name})).collect();
+        spec["ttlSecondsAfterFinished"] = 600.into();
+        spec["template"] = json!({"metadata": {"labels": self.metadata()["labels"]}, "spec": pod});
+        let document = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": self.metadata(), "spec": spec});
+        let made = self.cluster.ask(&["create", "--filename=-"], &self.cluster.patched(document)?.to_string())?;
+        self.exists = true;
+        Ok(made)
+    }
+
+    pub fn pods(&self) -> Result<Vec<Value>> {
+        self.cluster.list("pods", &format!("--selector=job-name={}", self.name))
+    }
+
+    /// Until the container of a pod has one of the `states`. The pods that are named in `past` do not count.
+    pub fn wait_for_pod(&self, states: &[&str], past: &[String], is_pinned: bool, timeout: Duration) -> Result<Value> {
         let (started, mut blocked_since) = (Instant::now(), None);
         loop {
-            let pod = self.cluster.list("pods", &format!("--selector=job-name={job}"))?.pop().unwrap_or_default();
-            if pod["status"]["containerStatuses"][0]["state"]["running"].is_object() {
-                (self.name, self.node) = (text(&pod["metadata"]["name"]).into(), text(&pod["spec"]["nodeName"]).into());
-                return Ok(());
+            let is_new = |pod: &Value| past.iter().all(|name| pod["metadata"]["name"] != **name);
+            let pod = self.pods()?.into_iter().rfind(is_new).unwrap_or_default();
+            if states.iter().any(|state| state_of(&pod)[state].is_object()) {
+                return Ok(pod);
             }
-            let obstacle =
-                obstacle(&pod).map_or_else(|| self.warning(pod["metadata"]["name"].as_str().unwrap_or(job)), Some);
+            let obstacle = obstacle(&pod)
+                .map_or_else(|| self.warning(pod["metadata"]["name"].as_str().unwrap_or(&self.name)), Some);
             match &obstacle {
                 Some(problem) if blocked_since.is_none() => {
                     tracing::warn!("waiting, as {problem}");
@@ -94,35 +96,31 @@ impl<'a> Pod<'a> {
         let problem = Problem::failed(format!("the pod cannot be made: {}", text(&event["message"])));
         Some(problem.hint("see the namespace's quotas and admission rules, or use another --namespace"))
     }
-
-    /// Runs the shell script on its input. A command in the request's address may be too long for a proxy.
-    pub fn shell(&self) -> Command {
-        let mut command = self.cluster.kubectl();
-        command.args(["exec", "--stdin", "--container=main", &self.name, "--", "/bin/sh"]);
-        command
-    }
 }
 
-impl Drop for Pod<'_> {
+impl Drop for Job<'_> {
     fn drop(&mut self) {
-        if !self.janitor.wait().is_ok_and(|status| status.success()) && !self.name.is_empty() {
-            tracing::warn!(
-                "the pod {} may be left; see `kubectl get jobs -l app.kubernetes.io/managed-by=mlimg`",
-                self.name
-            );
+        if !self.janitor.wait().is_ok_and(|status| status.success()) && self.exists {
+            let name = &self.name;
+            tracing::warn!("the Job {name} may be left; see `kubectl get jobs -l app.kubernetes.io/managed-by=mlimg`");
         }
     }
 }
 
-fn text(value: &Value) -> &str {
+pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+/// That of its container.
+pub fn state_of(pod: &Value) -> &Value {
+    &pod["status"]["containerStatuses"][0]["state"]
 }
 
 /// Why a pod is not running, where its status tells.
 fn obstacle(pod: &Value) -> Option<Problem> {
     let (status, problem) =
         (&pod["status"], |what: &str, why: &Value| Problem::failed(format!("{what}: {}", text(why))));
-    let state = &status["containerStatuses"][0]["state"];
+    let state = state_of(pod);
     if let Some(condition) =
         status["conditions"].as_array().into_iter().flatten().find(|it| it["reason"] == "Unschedulable")
     {

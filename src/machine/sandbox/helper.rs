@@ -14,11 +14,12 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use super::cache_folders::Tidying;
+use super::copied_root::{CopiedRoot, Touched};
 use super::ids::IdMap;
 use super::renewed::Renewed;
 use super::system::{fork, fresh_folder, unshare, wait_for};
 use super::take_in::Intake;
-use super::{Capture, Job, capture, init, root, signals, unpack};
+use super::{Capture, Job, capture, init, processes, root, signals, unpack};
 use crate::oci::layer::Layer;
 use crate::platform::store::folders;
 use crate::report::Problem;
@@ -65,12 +66,16 @@ pub enum Work {
     },
     Run {
         layers: Vec<PathBuf>,
+        /// Where to copy those, if there can be no overlay.
+        copy: Option<PathBuf>,
         job: Box<Job>,
         capture: Option<Box<(Capture, PathBuf)>>,
     },
     Remove {
         folder: PathBuf,
     },
+    /// Fails if this process may not make namespaces or mounts.
+    TryOut,
 }
 
 /// The exit code, or `None` if the job ran out of time.
@@ -98,6 +103,7 @@ fn carry_out() -> Result<Option<u8>> {
         set_limits(job, order.attached)?;
     }
     order.ids.enter()?;
+    let helper = std::process::id();
     fresh_folder(Path::new("area"))?;
     std::env::set_current_dir("area")?;
     let area = std::env::current_dir()?;
@@ -113,10 +119,12 @@ fn carry_out() -> Result<Option<u8>> {
         Work::Check { folder, reads_all } if folders::is_whole(folder, *reads_all) => Ok(Some(0)),
         Work::Check { folder, .. } => Ok(fs_err::rename(folder, "damaged").map(|()| Some(1))?),
         Work::Remove { folder } => Ok(fs_err::remove_dir_all(folder).map(|()| None)?),
-        Work::Run { layers, job, capture } => run(&order, layers, job, capture.as_deref()),
+        Work::TryOut => root::make_namespace().map(|()| None),
+        Work::Run { layers, copy, job, capture } => root::mount(layers, copy.as_deref())
+            .and_then(|copy| run(&order, layers.len(), copy, job, capture.as_deref())),
     };
     // Only this namespace's root may be able to. What stays is swept by a later run.
-    if std::process::id() != 1 {
+    if std::process::id() == helper {
         root::unmount();
         std::fs::remove_dir_all(area).ok();
     }
@@ -134,32 +142,53 @@ fn replace(folder: &Path, new: &Path) -> Result<()> {
     Ok(fs_err::rename(new, folder)?)
 }
 
-fn run(order: &Order, layers: &[PathBuf], job: &Job, capture: Option<&(Capture, PathBuf)>) -> Result<Option<u8>> {
-    root::mount(layers)?;
+fn run(
+    order: &Order,
+    layer_count: usize,
+    copy: Option<CopiedRoot>,
+    job: &Job,
+    capture: Option<&(Capture, PathBuf)>,
+) -> Result<Option<u8>> {
     let renewed = Renewed::give(&job.renewed)?;
-    unshare(UnshareFlags::NEWPID)?;
+    let code = run_to_its_end(order, job)?;
+    if let (Some(0), Some((capture, output))) = (code, capture) {
+        let touched = copy.map(|copy| copy.compare(root::UPPER.as_ref(), root::BEFORE.as_ref())).transpose()?;
+        renewed.take_back()?;
+        capture::write(layer_count, capture, output).context("cannot collect the changed files")?;
+        touched.map(Touched::remove).transpose()?;
+    }
+    Ok(code)
+}
+
+/// Afterwards none of its processes is left.
+fn run_to_its_end(order: &Order, job: &Job) -> Result<Option<u8>> {
+    let has_namespace = processes::can_have_a_namespace()?;
+    if has_namespace {
+        unshare(UnshareFlags::NEWPID)?
+    } else {
+        processes::adopt_orphans()?
+    }
+    let (line, own_end) = std::io::pipe()?;
     if order.attached {
         signals::hold();
     }
     let Some(child) = fork()? else {
-        let code = init::run(job, &order.ids, order.attached)?;
+        drop(own_end);
+        let code = init::run(job, &order.ids, order.attached, (!has_namespace).then_some(line))?;
         std::process::exit(code.into());
     };
     if order.attached {
         signals::forward_sent(child.as_raw_pid());
     }
-    if let Some(timeout) = job.timeout
-        && !ends_within(child, timeout)?
-    {
+    let is_in_time = job.timeout.map_or(Ok(true), |timeout| ends_within(child, timeout))?;
+    if !is_in_time {
         process::kill_process(child, Signal::KILL)?;
-        return wait_for(child).map(|_| None);
     }
     let code = wait_for(child)?;
-    if let (0, Some((capture, output))) = (code, capture) {
-        renewed.take_back()?;
-        capture::write(layers.len(), capture, output).context("cannot collect the changed files")?;
+    if !has_namespace {
+        processes::end_all();
     }
-    Ok(Some(code))
+    Ok(is_in_time.then_some(code))
 }
 
 fn ends_within(child: Pid, timeout: Duration) -> Result<bool> {

@@ -8,7 +8,7 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use super::system::{fork, restricted, unshare, wait_for};
+use super::system::{fork, is_in_a_container, restricted, unshare, wait_for};
 use crate::platform::store::Digest;
 use crate::report::Problem;
 use crate::text;
@@ -94,7 +94,10 @@ impl IdMap {
         complaint.read_to_string(&mut message)?;
         wait_for(child)?;
         if !message.is_empty() {
-            bail!(restricted(&format!("cannot map IDs in the sandbox: {message}")));
+            let problem = restricted(&format!("cannot map IDs in the sandbox: {message}"));
+            let hint = "keep this container's capabilities SETUID and SETGID, and do not set allowPrivilegeEscalation \
+                        to false; root also needs SETFCAP. mlimg's own image has a user who needs no more";
+            bail!(if is_in_a_container() { problem.hint(hint) } else { problem });
         }
         Ok(())
     }

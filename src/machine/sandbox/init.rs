@@ -12,11 +12,17 @@ use rustix::thread::UnshareFlags;
 use super::ids::{self, IdMap};
 use super::system::{exit_code, unshare};
 use super::terminal::Terminal;
-use super::{Identity, Job, intercept, names, port, root, signals};
+use super::{Identity, Job, intercept, names, port, processes, root, signals};
 use crate::oci::image::DEFAULT_PATH;
 
-pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
-    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+/// There is a `line_from_helper` if the job's processes have no namespace of their own.
+pub fn run(job: &Job, ids: &IdMap, attached: bool, line_from_helper: Option<io::PipeReader>) -> Result<u8> {
+    let shares_processes = line_from_helper.is_some();
+    if shares_processes {
+        processes::adopt_orphans()?;
+    } else {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC)?;
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
     let mut line_from_caller = None;
@@ -31,7 +37,8 @@ pub fn run(job: &Job, ids: &IdMap, attached: bool) -> Result<u8> {
         // SAFETY: the call takes no pointer. Where it is forbidden, nothing changes.
         unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as libc::c_ulong) };
     }
-    root::enter(job)?;
+    root::enter(job, shares_processes)?;
+    line_from_helper.into_iter().for_each(processes::end_all_with);
     limit_capabilities().context("cannot drop capabilities")?;
     if let Some((program, arguments)) = job.setup.split_first() {
         let output = Command::new(program).args(arguments).env_clear().env("PATH", DEFAULT_PATH).output()?;

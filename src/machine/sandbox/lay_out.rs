@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 
+use super::deletions::mark_deleted;
 use super::root::UPPER;
 use super::system::fresh_folder;
 use super::unpack::{set_owner, set_time};
@@ -27,7 +28,7 @@ impl<'a> Layout<'a> {
     pub fn add(&mut self, entry: Entry, other_content: Option<Vec<u8>>) -> Result<()> {
         let path = self.folder.join(&entry.path);
         if let Some(Whiteout::Path(deleted)) = whiteout(&path) {
-            return Ok(rustix::fs::mknodat(CWD, deleted, FileType::CharacterDevice, Mode::empty(), 0)?);
+            return mark_deleted(&deleted);
         }
         match (&entry.kind, &other_content) {
             (Kind::Folder, _) => fs_err::create_dir(path)?,

@@ -8,6 +8,8 @@ mod cache_folders;
 mod caches;
 mod capture;
 mod changes;
+mod copied_root;
+mod deletions;
 mod even_out;
 mod forbidden;
 mod helper;
@@ -20,6 +22,7 @@ mod loose_layers;
 mod marshal;
 mod names;
 mod port;
+mod processes;
 mod removals;
 mod renewed;
 mod root;
@@ -38,7 +41,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
@@ -74,6 +77,9 @@ pub struct Sandbox<'a> {
     /// The helpers that have not been waited for, so that their numbers are still theirs.
     running: Mutex<Vec<Pid>>,
     removals: Mutex<Vec<removals::Ongoing>>,
+    /// Where no overlay can be mounted: the copies of images that no job has now.
+    idle_roots: Mutex<Vec<PathBuf>>,
+    is_allowed: OnceLock<Result<(), Problem>>,
 }
 
 pub struct Output {
@@ -120,6 +126,8 @@ impl<'a> Sandbox<'a> {
             whole: Mutex::default(),
             running: Mutex::default(),
             removals: Mutex::default(),
+            idle_roots: Mutex::default(),
+            is_allowed: OnceLock::new(),
         }
     }
 
@@ -154,6 +162,11 @@ impl<'a> Sandbox<'a> {
         unseen.dedup();
         let missing = || unseen.iter().filter(|layer| !self.folder_of(layer).exists()).map(|layer| layer.blob);
         let size = missing().map(|blob| blob.size).sum();
+        if size > 0 {
+            // Before gigabytes are fetched.
+            let attempt = || self.order(Work::TryOut, Self::silent()).map(drop).map_err(|error| Problem::of(&error));
+            self.is_allowed.get_or_init(attempt).clone()?;
+        }
         self.store.require_room(size, "unpacking the image")?;
         self.store.gather(missing())?;
         let task = if size > 0 { Task::start("Unpacking layers", Some(size)) } else { Task::silent() };
@@ -203,6 +216,11 @@ impl<'a> Sandbox<'a> {
         self.store.abandoned()?.into_iter().try_for_each(|folder| self.remove(folder))
     }
 
+    /// Whether each job needs a copy of its image, as the store's file system allows no overlay.
+    pub fn copies_images(&self) -> bool {
+        deletions::forbids_overlays(&self.store.folder(""))
+    }
+
     /// Whether namespaces and an overlay can be made at all.
     pub fn try_out(&self) -> Result<()> {
         self.output(&[], &Job::new(["/nothing"])).map(drop)
@@ -248,8 +266,16 @@ impl<'a> Sandbox<'a> {
         let makes_a_layer = capture.as_ref().is_some_and(|capture| capture.folder.is_none());
         let layers = layers.iter().map(|layer| self.folder_of(layer)).chain(job.overlays.iter().cloned()).collect();
         let capture = capture.map(|capture| (capture, results.path().to_owned()));
-        let code =
-            self.order(Work::Run { layers, job: Box::new(job.clone()), capture: capture.map(Box::new) }, streams)?;
+        let idle_or_new = || {
+            anyhow::Ok(
+                held(&self.idle_roots).pop().map_or_else(|| self.store.temporary_folder().map(|it| it.keep()), Ok)?,
+            )
+        };
+        let copy = self.copies_images().then(idle_or_new).transpose()?;
+        let work = Work::Run { layers, copy: copy.clone(), job: Box::new(job.clone()), capture: capture.map(Box::new) };
+        let code = self.order(work, streams);
+        held(&self.idle_roots).extend(copy);
+        let code = code?;
         if !captures || code != Some(0) {
             return Ok((code, None));
         }

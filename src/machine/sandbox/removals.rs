@@ -39,6 +39,9 @@ impl Sandbox<'_> {
 
 impl Drop for Sandbox<'_> {
     fn drop(&mut self) {
+        for root in std::mem::take(&mut *held(&self.idle_roots)) {
+            self.remove(root).ok();
+        }
         let removals = std::mem::take(&mut *held(&self.removals));
         for Ongoing { folder, thread } in removals {
             thread.join().ok();

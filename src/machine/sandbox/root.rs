@@ -12,20 +12,27 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, Ope
 use rustix::thread::UnshareFlags;
 
 use super::Job;
-use super::system::{fresh_folder, restricted, unshare};
+use super::copied_root::CopiedRoot;
+use super::deletions::forbids_overlays;
+use super::system::{fresh_folder, mount_proc, restricted, unshare};
 use crate::report::Problem;
 use crate::text;
 
 pub const MERGED: &str = "merged";
 pub const UPPER: &str = "upper";
 pub const EMPTY: &str = "empty";
-const BEFORE: &str = "before";
+pub const BEFORE: &str = "before";
 pub const HOSTNAME: &str = "mlimg";
 
-pub fn mount(layers: &[PathBuf]) -> Result<()> {
+pub fn make_namespace() -> Result<()> {
     unshare(UnshareFlags::NEWNS)
         .and_then(|()| Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?))
-        .map_err(|error| restricted(&format!("cannot make a mount namespace: {error}")))?;
+        .map_err(|error| restricted(&format!("cannot make a mount namespace: {error}")).into())
+}
+
+/// With a place for a `copy`, the layers are copied there, and not laid over each other.
+pub fn mount(layers: &[PathBuf], copy: Option<&Path>) -> Result<Option<CopiedRoot>> {
+    make_namespace()?;
     // The lowest layer supplies mount points, so that none is made in the upper one.
     for folder in
         [MERGED, UPPER, EMPTY, BEFORE, "work", "points", "points/dev", "points/proc", "points/sys", "points/tmp"]
@@ -33,6 +40,11 @@ pub fn mount(layers: &[PathBuf]) -> Result<()> {
         fresh_folder(Path::new(folder))?;
     }
     fs_err::set_permissions("points/tmp", std::fs::Permissions::from_mode(0o1777))?;
+    if let Some(home) = copy {
+        let copy = CopiedRoot::bring_up_to_date(home, layers.iter().rev().cloned().chain(["points".into()]).collect())?;
+        mount::mount_bind(&copy.files, MERGED).context("cannot mount the image's files")?;
+        return Ok(Some(copy));
+    }
     for (position, layer) in layers.iter().enumerate() {
         // An overlay refuses a folder twice, and only the upper use of a repeated layer shows.
         if !layers[position + 1..].contains(layer) {
@@ -40,11 +52,15 @@ pub fn mount(layers: &[PathBuf]) -> Result<()> {
         }
     }
     // `volatile` spares the unmount a sync of the store's whole file system.
-    overlay(MERGED, layers.len(), "points", &format!(",upperdir={UPPER},workdir=work,volatile"))
+    overlay(MERGED, layers.len(), "points", &format!(",upperdir={UPPER},workdir=work,volatile")).map(|()| None)
 }
 
 /// Mounts the layers as they were before the job, and says where.
 pub fn mount_before(layer_count: usize) -> Result<&'static str> {
+    // A copy has filled that folder itself.
+    if forbids_overlays(".".as_ref()) {
+        return Ok(BEFORE);
+    }
     overlay(BEFORE, layer_count, EMPTY, "").map(|()| BEFORE)
 }
 
@@ -55,9 +71,7 @@ fn overlay(target: &str, layer_count: usize, lowest: &str, more: &str) -> Result
     let options = CString::new(format!("userxattr,lowerdir={lower}{more}"))?;
     mount::mount("overlay", target, "overlay", MountFlags::empty(), &*options).map_err(|error| {
         let problem = Problem::machine(format!("cannot mount an overlay in the store: {error}"));
-        problem
-            .hint("it needs Linux 5.12 or later, and MLIMG_CACHE_DIR on a local disk, not on NFS or another overlay")
-            .into()
+        problem.hint("it needs Linux 5.12 or later, and MLIMG_CACHE_DIR on a local disk, not on NFS").into()
     })
 }
 
@@ -67,8 +81,8 @@ pub fn unmount() {
     }
 }
 
-/// Makes the overlay this process's root. The caller has its own mount and PID namespaces.
-pub fn enter(job: &Job) -> Result<()> {
+/// Makes the overlay this process's root. The caller has its own mount namespace.
+pub fn enter(job: &Job, shares_processes: bool) -> Result<()> {
     // Sources are opened now and attached later, so that targets resolve inside the image.
     let mut binds = Vec::new();
     for device in ["null", "zero", "full", "random", "urandom", "tty"] {
@@ -92,8 +106,8 @@ pub fn enter(job: &Job) -> Result<()> {
     let caches = caches.collect::<Result<Vec<_>>>()?;
 
     std::env::set_current_dir(MERGED)?;
-    mount::mount("proc", "proc", "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)
-        .map_err(|error| restricted(&format!("cannot mount /proc: {error}")))?;
+    let mounted = if shares_processes { mount::mount_bind_recursive("/proc", "proc") } else { mount_proc("proc") };
+    mounted.map_err(|error| restricted(&format!("cannot mount /proc: {error}")))?;
     rustix::process::pivot_root(".", ".").context("cannot change the root folder")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")?;

@@ -5,19 +5,34 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::mount::MountFlags;
 use rustix::process::{self, Pid, WaitOptions, WaitStatus};
 use rustix::thread::UnshareFlags;
 
 use crate::report::Problem;
 
+const IN_A_CONTAINER: &str =
+    "this container's profile forbids namespaces. It needs no privilege, only these lines in its pod:
+  securityContext:
+    seccompProfile: {type: Unconfined}
+    appArmorProfile: {type: Unconfined}
+or these flags of `docker run`: --security-opt seccomp=unconfined --security-opt apparmor=unconfined";
+
+pub fn is_in_a_container() -> bool {
+    let has_marker = ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists());
+    has_marker || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
 pub fn restricted(message: &str) -> Problem {
+    if is_in_a_container() {
+        return Problem::machine(message).hint(IN_A_CONTAINER);
+    }
     let apparmor = std::fs::read_to_string("/proc/sys/kernel/apparmor_restrict_unprivileged_userns");
     Problem::machine(message).hint(if apparmor.is_ok_and(|value| value.trim() == "1") {
         "AppArmor restricts user namespaces here: run as root, or \
          `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
     } else {
-        "the sandbox needs Linux 5.12 or later with user namespaces (sysctl user.max_user_namespaces); \
-         inside a container, that container must be privileged"
+        "the sandbox needs Linux 5.12 or later with user namespaces (sysctl user.max_user_namespaces)"
     })
 }
 
@@ -29,6 +44,10 @@ pub fn fresh_folder(path: &Path) -> Result<()> {
     }
     std::os::unix::fs::chown(path, Some(0), Some(0)).ok();
     Ok(fs_err::set_permissions(path, std::fs::Permissions::from_mode(0o755))?)
+}
+
+pub fn mount_proc(target: &str) -> rustix::io::Result<()> {
+    rustix::mount::mount("proc", target, "proc", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, None)
 }
 
 pub fn unshare(flags: UnshareFlags) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -10,6 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::changes::{describe, real_owner_at};
+use super::deletions::is_deleted;
 use crate::oci::layer::{Entry, Fingerprint, FinishedPack, Inode, Item, Kind, Loose, Pack, whiteout};
 use crate::platform::store::Digest;
 use crate::platform::{held, parallel};
@@ -75,7 +76,7 @@ impl Intake {
             let found = found?;
             let path = found.path().strip_prefix(&self.folder)?;
             let status = found.path().symlink_metadata()?;
-            if status.file_type().is_char_device() {
+            if is_deleted(found.path(), &status) {
                 loose.add(Item::without_content(Entry::whiteout(path)));
             } else if let Some(entry) = describe(&self.folder, path)? {
                 let (uid, gid) = real_owner_at(found.path()).unwrap_or((entry.uid, entry.gid));

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use tar::EntryType;
 
+use super::deletions::{mark_deleted, mark_opaque};
 use super::system::{fresh_folder, restricted};
 use crate::oci::layer::{Layer, REAL_OWNER, Whiteout, clean_path, is_portable_xattr, whiteout};
 
@@ -52,9 +53,7 @@ fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
         }
         Ok(())
     })?;
-    let make_opaque = |folder: &Path| {
-        rustix::fs::setxattr(Path::new("/").join(folder), "user.overlay.opaque", b"y", XattrFlags::empty())
-    };
+    let make_opaque = |folder: &Path| mark_opaque(&Path::new("/").join(folder));
     // Last, because they only hide what the layers below have.
     for whiteout in whiteouts {
         match whiteout {
@@ -62,7 +61,7 @@ fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
             Whiteout::Path(path) => match path.symlink_metadata() {
                 Ok(own) if own.is_dir() => make_opaque(&path)?,
                 Ok(_) => {}
-                Err(_) => rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), 0)?,
+                Err(_) => mark_deleted(&path)?,
             },
         }
     }

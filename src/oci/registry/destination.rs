@@ -106,6 +106,13 @@ impl Destination {
         sorted_json(&manifest)
     }
 
+    /// Under no tag. Returns the digest of its manifest.
+    pub fn send_artifact(&self, store: &Store, artifact: &Artifact) -> Result<Digest> {
+        let manifest = self.prepare(store, artifact, None)?;
+        let digest = Digest::of(&manifest);
+        self.send_manifest(&digest.to_string(), &manifest).map(|()| digest)
+    }
+
     /// Makes `artifact` a referrer of the manifest `subject`.
     pub fn attach(&self, store: &Store, subject: &Digest, artifact: &Artifact) -> Result<()> {
         let image = self.endpoint.manifest(&subject.to_string())?;

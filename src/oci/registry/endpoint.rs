@@ -132,10 +132,22 @@ impl Endpoint {
 
     pub fn put_manifest(&self, name: &str, content: &[u8]) -> Result<Response> {
         let headers = HeaderMap::from_iter([(CONTENT_TYPE, crate::oci::image::media_type_of(content)?.try_into()?)]);
-        let response = self.accepted(
-            self.send(&Method::PUT, &format!("manifests/{name}"), &headers, content)?,
-            &format!("the manifest {name}"),
-        )?;
+        let put = || {
+            self.accepted(
+                self.send(&Method::PUT, &format!("manifests/{name}"), &headers, content)?,
+                &format!("the manifest {name}"),
+            )
+        };
+        // While another client uploads the same blob, a registry may for a moment not know that it has it.
+        let is_passing = |error: &anyhow::Error| error.is::<Rejected>() && error.to_string().contains("blob unknown");
+        let mut response = put();
+        for attempt in 0..3 {
+            if response.as_ref().is_err_and(is_passing) {
+                http::pause(attempt, None);
+                response = put();
+            }
+        }
+        let response = response?;
         let stored = response
             .headers()
             .get("docker-content-digest")

@@ -2,12 +2,30 @@
 
 use std::path::{Path, PathBuf};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use docker_credential::{CredentialRetrievalError, DockerCredential};
-use serde_json::Value;
+use serde_json::{Value, json};
+
+const HUB: &str = "index.docker.io";
+
+fn server_of(host: &str) -> &str {
+    if host == HUB { "https://index.docker.io/v1/" } else { host }
+}
+
+/// A key and a value for the `auths` of a configuration.
+pub fn login_as_docker_stores_it<'h>(host: &'h str, repository: &str) -> Option<(&'h str, Value)> {
+    let entry = match find(host, repository)? {
+        DockerCredential::IdentityToken(token) => json!({"identitytoken": token}),
+        DockerCredential::UsernamePassword(user, password) => {
+            json!({"auth": BASE64_STANDARD.encode(format!("{user}:{password}"))})
+        }
+    };
+    Some((server_of(host), entry))
+}
 
 pub fn find(host: &str, repository: &str) -> Option<DockerCredential> {
-    let is_hub = host == "index.docker.io";
-    let server = if is_hub { "https://index.docker.io/v1/" } else { host };
+    let is_hub = host == HUB;
+    let server = server_of(host);
     let from_docker = docker_credential::get_credential(server).inspect_err(|error| {
         // The helper's own output is left out: it could hold a secret.
         if matches!(error, CredentialRetrievalError::HelperCommunicationError) {

@@ -22,6 +22,7 @@ pub use caches::Caches;
 pub use destination::{Artifact, Destination};
 use endpoint::Endpoint;
 pub use endpoint::Rejected;
+pub use logins::login_as_docker_stores_it;
 
 key! {
     struct RepositoriesWith: "seen" => Vec<String> { blob: Digest }

@@ -98,7 +98,7 @@ impl User {
 }
 
 /// `build --user`: another identity for the locked user.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replacement {
     name: Name,
     uid: u32,

@@ -14,7 +14,7 @@ pub use bootstrap::{bootstrap, solve_bootstrap};
 pub use fetch::{InSnapshot, fetch, fetch_from_snapshot};
 pub use install::install;
 pub use plan::{Plan, PlanKey, Role, Wanted, now_as_snapshot};
-pub use release::{Release, base_sources};
+pub use release::{Release, archives_of_machine, base_sources};
 pub use solve::{Request, solve};
 #[cfg(test)]
 pub use sources::parse_any;

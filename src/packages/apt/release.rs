@@ -1,5 +1,7 @@
 //! Which sources a base, or a release to bootstrap, gets on this machine.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail};
 
 use super::plan::Role;
@@ -44,6 +46,17 @@ fn by_origin(machine: &Machine, source: &Source) -> Source {
         Some(origin) => Role::claimed_by(origin, field("Label:")),
     };
     Source { role, ..source.clone() }
+}
+
+/// By role, as the settings have them: those of this machine's apt, where the settings name none.
+pub fn archives_of_machine(machine: &Machine) -> BTreeMap<String, WebUrl> {
+    let mut archives = machine.settings.archives.clone();
+    for source in SourceFiles::of_host(&machine.http).sources(Platform::HOST) {
+        if let Some(role) = source.role {
+            archives.entry(role.to_string()).or_insert(source.url);
+        }
+    }
+    archives
 }
 
 fn codename(os_release: &str) -> Option<String> {

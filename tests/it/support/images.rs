@@ -244,6 +244,16 @@ pub fn ngc_traits() -> Files {
         )
 }
 
+/// `images/mlimg.toml` with the binary under test, as a layout.
+pub static OWN_IMAGE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (project, folder) = (Project::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("own-image"));
+    project.write("images/mlimg.toml", include_str!("../../../images/mlimg.toml"));
+    project.shell("mkdir -p target/release; strip -o target/release/mlimg $MLIMG").ok();
+    fs::remove_dir_all(&folder).ok();
+    project.mlimg(&format!("build images/mlimg.toml --verify -o 'oci:{}'", folder.display())).ok();
+    folder
+});
+
 /// A small base with the machine's static busybox, and the account `app`.
 pub fn busybox(project: &Project) -> Layout {
     let script = r#"mkdir root; cd root; mkdir -p usr/bin etc dev proc sys run home/app; mkdir -m 1777 tmp; ln -s usr/bin bin
