@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import chart
+import container
 import cuda
 import dockerfiles
 import models
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("requirements", type=Path, help="pins for CPython 3.11")
     parser.add_argument("--work", type=Path, default=REPOSITORY / "target/bench")
     parts = ["mlimg", "buildah", "BuildKit", *wheels.LINKS]
-    parts += [*dockerfiles.INSTALLERS, "cuda", "dockerfile-growth"]
+    parts += [*dockerfiles.INSTALLERS, "cuda", "dockerfile-growth", "container"]
     parts += ["growth", "conda", "models", "recording", "stages", "scale"]
     parser.add_argument(
         "--skip", nargs="*", choices=parts, help="and keep the earlier results of those"
@@ -100,6 +101,8 @@ def main() -> None:
         cuda.measure(builders)
     if "dockerfile-growth" not in skipped:
         dockerfiles.growth()
+    if "container" not in skipped:
+        container.measure()
     links = [name for name in wheels.LINKS if name not in skipped]
     if builders and links:
         wheels.measure(builders, links)
