@@ -39,7 +39,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
         );
     }
     let (texts, notes): (BTreeMap<_, _>, _) = match arguments.from.as_deref() {
-        Some(from) if projects::is_dockerfile(from) => (init::of_dockerfile(machine, from, &given, path)?, Vec::new()),
+        Some(from) if projects::is_dockerfile(from) => init::of_dockerfile(machine, from, &given, path)?,
         None if given.target.is_some() || !given.arguments.is_empty() => {
             bail!(Problem::usage("--build-arg and --target need --from"))
         }

@@ -14,6 +14,9 @@ use crate::documents::installed::Contents;
 use crate::machine::Machine;
 use crate::platform::files;
 
+const WIDEST_LINE: usize = 90;
+const MOST_PACKAGES: usize = 15;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A lockfile, a built image's name or digest, a registry reference, or a file form
@@ -61,6 +64,24 @@ fn table(overview: &Overview) -> String {
         lines.push(format!("{number:>5} {:>11} {:>11}  {}", bytes(layer.size), bytes(layer.unpacked), layer.summary()));
     }
     lines.push(format!("{:>5} {:>11} {:>11}", "All", bytes(overview.size), bytes(overview.unpacked)));
+    let weights = &overview.weights;
+    lines.extend((!weights.lines.is_empty()).then(|| "\nBy the Dockerfile's lines, unpacked:".into()));
+    for line in &weights.lines {
+        let text = String::from_iter(line.text.chars().filter(|letter| !letter.is_control()).take(WIDEST_LINE));
+        lines.push(format!("{:>5} {:>11}  {text}", line.line, bytes(line.unpacked)));
+    }
+    lines.extend((!weights.packages.is_empty()).then(|| "\nBy package, unpacked:".into()));
+    for package in weights.packages.iter().take(MOST_PACKAGES) {
+        lines.push(format!("{:>17}  {}", bytes(package.unpacked), package.name.replace(char::is_control, " ")));
+    }
+    let left_out = weights.packages.len().saturating_sub(MOST_PACKAGES);
+    lines.extend(
+        (left_out > 0).then(|| format!("{:>17}  and {left_out} smaller ones, which --json and --html have", "")),
+    );
+    if let Some(before) = &overview.before {
+        lines.push(format!("\n{}.", before.summary()));
+        lines.extend(before.changes.iter().map(|change| format!("  {change}")));
+    }
     lines.extend((!overview.base.is_empty()).then(|| "\nOf the base's packages:".into()));
     lines.extend(overview.base.iter().map(|change| format!("  {}", inspect::fate(change))));
     lines.push(if overview.waste.is_empty() { "\nNo waste found." } else { "\nWaste, unpacked:" }.into());

@@ -16,6 +16,8 @@ mod on_cluster;
 mod outdated;
 mod page;
 mod push;
+#[cfg(test)]
+mod reference;
 mod run;
 mod screen;
 mod verify;

@@ -11,6 +11,8 @@ use crate::text;
 /// The treemap's width over its height, as page.css has it.
 const ASPECT: f64 = 2.0;
 
+const PACKAGES_IN_VIEW: usize = 15;
+
 pub fn render(overview: &Overview, report: Option<&str>) -> String {
     let layers = (1..).zip(&overview.layers).map(|(number, layer)| {
         let all = text::join(&layer.packages, ", ");
@@ -34,7 +36,7 @@ pub fn render(overview: &Overview, report: Option<&str>) -> String {
         "<!doctype html>\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">
 <title>{name}</title><style>{}</style>
 <h1>{name}</h1><p><code>{}</code><br>{}, {} to pull, {} unpacked</p>
-<div class=map>{}</div>
+<div class=map>{}</div>{}
 <h2>Waste</h2>{}
 <h2>Latest verify report</h2>{}
 <h2>The base's packages</h2>{}
@@ -45,6 +47,7 @@ pub fn render(overview: &Overview, report: Option<&str>) -> String {
         HumanBytes(overview.size),
         HumanBytes(overview.unpacked),
         treemap(overview),
+        explanation(overview),
         list(waste.collect(), "None found."),
         report.map_or("<p>This image has not been verified on this machine.</p>".into(), |report| format!(
             "<pre>{}</pre>",
@@ -54,6 +57,46 @@ pub fn render(overview: &Overview, report: Option<&str>) -> String {
         layers.collect::<String>(),
         name = escape(&overview.name),
     )
+}
+
+/// The sections that only some images have.
+fn explanation(Overview { weights, before, .. }: &Overview) -> String {
+    let mut sections = String::new();
+    if let Some(before) = before {
+        let changes = String::from_iter(
+            before.changes.iter().map(|change| format!("<li><code>{}</code>", escape(&change.to_string()))),
+        );
+        sections += &format!("\n<h2>What has changed</h2><p>{}.</p><ul>{changes}</ul>", before.summary());
+    }
+    if !weights.lines.is_empty() {
+        sections += "\n<h2>The Dockerfile's lines</h2><table><tr><th class=n>Line<th class=n>Unpacked<th>Instruction";
+        for line in &weights.lines {
+            sections += &format!(
+                "<tr><td class=n>{}<td class=n>{}<td><code>{}</code>",
+                line.line,
+                HumanBytes(line.unpacked),
+                escape(&line.text)
+            );
+        }
+        sections += "</table>";
+    }
+    if !weights.packages.is_empty() {
+        let rows = weights
+            .packages
+            .iter()
+            .map(|it| format!("<tr><td class=n>{}<td>{}", HumanBytes(it.unpacked), escape(&it.name)));
+        let rows = Vec::from_iter(rows);
+        let (largest, others) = rows.split_at(rows.len().min(PACKAGES_IN_VIEW));
+        sections += &format!("\n<h2>Packages</h2><table>{}</table>", largest.concat());
+        if !others.is_empty() {
+            sections += &format!(
+                "<details><summary>{} smaller ones</summary><table>{}</table></details>",
+                others.len(),
+                others.concat()
+            );
+        }
+    }
+    sections
 }
 
 fn colour(layer: usize) -> String {

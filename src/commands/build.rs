@@ -13,7 +13,7 @@ use super::on_cluster::{Jobs, MOST_JOBS, Shared};
 use super::projects::{self, Locking, Wish};
 use super::second_build::under_other_conditions;
 use super::sending::while_sending;
-use super::{bundle, verify};
+use super::{bundle, made_from, verify};
 use crate::deliver::inspect::differing_files;
 use crate::execute::Listeners;
 use crate::frontend::dockerfile::Flags;
@@ -144,6 +144,7 @@ impl Request<'_> {
         let image = Image::read(store, &digest)?;
         // Also if its checks fail, so that `run` and `verify` can look into that.
         names::set_latest(store, &digest)?;
+        self.file.iter().try_for_each(|file| made_from::note(machine, digest, &locked, file, flags))?;
         let layers = image.layers.len();
         let size = image.layers.iter().map(|layer| layer.blob.size).sum();
         tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));

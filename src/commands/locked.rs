@@ -11,6 +11,7 @@ use crate::documents::lockfile::Lock;
 use crate::documents::lockfile::dockerfile::DockerfileLock;
 use crate::documents::lockfile::pins::StepPin;
 use crate::documents::manifest::Codec;
+use crate::documents::sizes::{self, Line};
 use crate::execute::{Builder, Listeners, Network, Options};
 use crate::format::Format;
 use crate::frontend::dockerfile::{self, Dockerfile, Evaluated, Flags, Known};
@@ -210,10 +211,22 @@ impl PinnedDockerfile {
         if machine.grants.reruns.has_any() {
             machine.store.remember(&latest_rerun(), &SystemTime::now())?;
         }
-        match self.key_of(machine, &lowered) {
-            Some(key) => remembered(machine, &key, make),
-            None => make(),
+        let digest = match self.key_of(machine, &lowered) {
+            Some(key) => remembered(machine, &key, make)?,
+            None => make()?,
+        };
+        if let Some((_, below_the_lock)) = Image::read(machine.store, &digest)?.layers.split_last() {
+            sizes::keep_lines(machine.store, below_the_lock, self.lines())?;
         }
+        Ok(digest)
+    }
+
+    /// Those that give the image files.
+    fn lines(&self) -> Vec<Line> {
+        let texts = Vec::from_iter(self.dockerfile.text.lines());
+        let steps = self.evaluated.all_steps_of(self.evaluated.target()).into_iter();
+        let text_of = |number: usize| texts.get(number.saturating_sub(1)).map_or("", |text| text.trim()).to_owned();
+        steps.map(|step| Line { step: step.label(), number: step.line, text: text_of(step.line) }).collect()
     }
 }
 

@@ -13,6 +13,7 @@ pub mod images;
 pub mod init;
 pub mod list;
 pub mod locked;
+pub mod made_from;
 mod manifests;
 pub mod on_cluster;
 mod project_name;

@@ -4,3 +4,4 @@ pub mod installed;
 pub mod lockfile;
 pub mod manifest;
 pub mod order;
+pub mod sizes;

@@ -49,3 +49,23 @@ fn a_uv_project_keeps_its_locked_versions() {
     project.inside("test -f /app/uv.lock");
     assert_eq!(project.inside("python3 -c 'import a, b; print(b.VERSION)'; ! python3 -c 'import c'"), "1");
 }
+
+#[test]
+fn init_proposes_a_command_and_says_what_it_leaves_out() {
+    let project = Project::new();
+    let init = |scripts: &str| {
+        let optional = "optional-dependencies.gpu = []\n[dependency-groups]\ndev = []";
+        let text = format!(
+            "[project]\nname = 'My_App'\nversion = '1'\nscripts = {{ {scripts} }}\n{optional}\n[build-system]\nrequires = []"
+        );
+        project.write("pyproject.toml", text);
+        project.shell("rm -f app.toml; $MLIMG init --from pyproject.toml; cat app.toml").exits(0)
+    };
+    init("serve = 'a:b'").says(&[
+        r#"cmd = ["serve"]"#,
+        "`extras` in [pip] names them: gpu",
+        "`groups` in [pip] names them: dev",
+    ]);
+    init("admin = 'a:b', my-app = 'a:c'").says(&[r#"cmd = ["my-app"]"#]);
+    init("admin = 'a:b', serve = 'a:c'").says(&["one of: admin, serve"]);
+}

@@ -42,3 +42,25 @@ fn layers_waste_and_reasons_are_shown() {
     let page = project.read("page.html");
     assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("http"));
 }
+
+#[test]
+fn a_dockerfiles_image_is_explained_by_line_and_package_and_beside_the_one_before() {
+    let project = Project::on_busybox();
+    let build = |version: &str| {
+        let info = format!("/lib/site-packages/a-{version}.dist-info");
+        let install =
+            format!("mkdir -p {info} && head -c 3000 /dev/zero >{info}/../a.py && echo a.py,, >{info}/RECORD");
+        let steps = format!("RUN {install}\n# A comment\nRUN head -c 9000 /dev/zero | tee /gone >/kept\nRUN rm /gone");
+        project.dockerfile(&format!("{steps}\nENV V={version}"));
+        project.mlimg("build Dockerfile --no-lock").ok()
+    };
+    let first = build("1");
+    build("2");
+    let seen: serde_json::Value = serde_json::from_str(&project.mlimg("inspect --json").ok()).unwrap();
+    let lines = seen["lines"].as_array().unwrap().iter().map(|line| format!("{}: {}", line["line"], line["unpacked"]));
+    assert_eq!(Vec::from_iter(lines), ["2: 3007", "4: 9000", "5: 0"]);
+    assert_eq!(seen["packages"], serde_json::json!([{"name": "pip a==2", "unpacked": 3007}]));
+    assert_eq!(seen["before"]["digest"], first);
+    project.mlimg("inspect --html page").exits(0).says(&["RUN rm /gone", "pip a 1 -> 2", "a node pulls"]);
+    crate::support::contains(&project.read("page"), &["tee /gone &gt;/kept", "pip a==2", "What has changed"]);
+}

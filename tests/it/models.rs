@@ -135,6 +135,7 @@ fn lock_finds_what_would_fail_after_the_download() {
         ("exclude = ['*00002-of*']", 2, "needs model-00002-of-00002.safetensors"),
         ("include = ['*.safetensors']", 2, "needs model.safetensors.index.json"),
         ("include = ['*.json']", 2, "needs model-00001"),
+        ("include = ['model*']", 2, "without its config, config.json"),
         ("include = ['*.gguf']", 2, "none of its files"),
         ("exclude = ['*.safetensors*']", 0, "pickles, which can run code when loaded: pytorch_model.bin. The"),
         ("[model.twin]\nrepo = 'org/tiny'", 2, "both go into"),

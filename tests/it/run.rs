@@ -84,3 +84,27 @@ fn an_ordinary_user_needs_subordinate_ids_only_for_apt() {
         .exits(3)
         .says(&["subordinate IDs", "/etc/subuid"]);
 }
+
+#[test]
+fn run_takes_a_file_of_variables_a_user_and_an_entry_point_and_says_when_files_are_newer() {
+    let project = Project::on_busybox();
+    project.write("code", "first");
+    project.dockerfile("COPY code /\nENV A=own\nCMD echo started $A $B $(id -un)");
+    project.mlimg("build Dockerfile").ok();
+    project.write("variables", "\u{feff}# A comment\r\n\r\nA='one' two\r\nB=file\r\n");
+    let started = project.mlimg("run --start --env-file variables -e B=flag --user app");
+    assert!(!started.stderr.contains("older"));
+    assert_eq!(started.ok(), "started 'one' two flag app");
+    assert_eq!(project.mlimg("run --entrypoint cat -- /code").ok(), "first");
+    project.write("variables", "export A=made-up");
+    assert!(!project.mlimg("run --env-file variables").exits(2).says(&["line 1"]).stderr.contains("made-up"));
+
+    project.write("code", "second");
+    project.mlimg("run -- true").exits(0).says(&["older than its files", "mlimg build Dockerfile"]);
+    project
+        .write("app.toml", "base.image = 'oci:base'\ncopy = [{ from = 'code', to = '/', late = true, pin = false }]");
+    project.mlimg("build app.toml").ok();
+    assert!(!project.mlimg("run -- true").stderr.contains("older"));
+    project.write("code", "third");
+    project.mlimg("run -- true").exits(0).says(&["older than its files", "mlimg build app.toml"]);
+}

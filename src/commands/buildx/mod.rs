@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 
+use super::made_from;
 use super::on_cluster::{Jobs, MOST_JOBS, Shared};
 use super::projects::{self, Locking, Wish};
 use super::sending::while_sending;
@@ -144,6 +145,7 @@ impl Target<'_> {
                 None => while_sending(machine, &locked, None, &pushes, None)?.0,
             };
             let digest = Image::with_more(machine.store, digest, &plan.labels, &BTreeMap::new())?;
+            made_from::note(machine, digest, &locked, &sources.dockerfile, &flags)?;
             let image = Image::read(machine.store, &digest)?;
             if is_forced
                 && compression == Codec::Gzip

@@ -20,7 +20,7 @@ pub struct Difference {
     pub files: Vec<FileChange>,
 }
 
-fn changes(from: &BTreeMap<String, String>, to: &BTreeMap<String, String>) -> Vec<Change> {
+pub(super) fn changes(from: &BTreeMap<String, String>, to: &BTreeMap<String, String>) -> Vec<Change> {
     Change::between(from, to, |name| ("", name.clone()))
 }
 
@@ -44,7 +44,7 @@ pub fn diff(machine: &Machine, first: &Image, second: &Image) -> Result<Differen
     Ok(Difference { packages, config, files })
 }
 
-fn packages(machine: &Machine, image: &Image) -> Result<BTreeMap<String, String>> {
+pub(super) fn packages(machine: &Machine, image: &Image) -> Result<BTreeMap<String, String>> {
     let contents = Contents::of(machine, image)?;
     let mut all: BTreeMap<_, _> =
         contents.debs.into_iter().map(|(name, deb)| (format!("apt {name}"), deb.version)).collect();

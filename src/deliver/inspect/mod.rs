@@ -1,6 +1,7 @@
 //! Looking into images, whoever built them.
 
 mod diff;
+mod explain;
 mod files;
 mod overview;
 mod waste;

@@ -6,11 +6,12 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::explain::{SinceBefore, Weights};
 use super::waste::{Waste, WasteFinder};
 use crate::documents::installed;
 use crate::documents::lockfile::Lock;
 use crate::machine::Machine;
-use crate::oci::image::Image;
+use crate::oci::image::{Image, names};
 use crate::oci::layer::{Listed, Shape, Tree, list};
 use crate::platform::store::Digest;
 use crate::report::Change;
@@ -26,6 +27,9 @@ pub struct Overview {
     /// A package that is kept has the same version in `from` and `to`.
     pub base: Vec<Change>,
     pub waste: Vec<Waste>,
+    #[serde(flatten)]
+    pub weights: Weights,
+    pub before: Option<SinceBefore>,
 }
 
 #[derive(Serialize)]
@@ -73,8 +77,10 @@ impl Overview {
         }
         layers.reverse();
         let lock = installed::lock_in(machine.store, &tree)?.map(|embedded| embedded.lock);
+        let project =
+            names::all(machine.store).into_iter().find(|named| named.digest == digest).and_then(|named| named.project);
         Ok(Self {
-            name: lock.as_ref().map_or(name.to_owned(), Lock::name),
+            name: project.or(lock.as_ref().map(Lock::name)).unwrap_or(name.to_owned()),
             digest,
             platform: image.platform(),
             size: layers.iter().map(|layer| layer.size).sum(),
@@ -82,6 +88,8 @@ impl Overview {
             layers,
             base: lock.as_ref().map(base_changes).unwrap_or_default(),
             waste: finder.finish(),
+            weights: Weights::of(machine, image),
+            before: SinceBefore::of(machine, digest, image)?,
         })
     }
 }

@@ -17,8 +17,9 @@ fn repository() -> &'static Path {
 
 #[test]
 fn the_manifests_in_the_docs_are_valid() {
-    let pages = files::list(&repository().join("docs"))
+    let pages = ["docs", "docs/guides"]
         .into_iter()
+        .flat_map(|folder| files::list(&repository().join(folder)))
         .filter(|page| page.extension().is_some_and(|end| end == "md"));
     let mut count = 0;
     // That page's TOML is the machine's settings.

@@ -6,11 +6,13 @@ mod plan;
 mod tests;
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 
 use super::assembly::{Assembly, cached_layer};
-use super::unshipped::Wheels;
+use super::unshipped::{LooseStep, Wheels};
+use crate::documents::sizes::{self, Sizes};
 use crate::inputs::record::{Fetcher, Response};
 use crate::oci::layer::{Layer, Loose, Places};
 use crate::packages::owners::Owners;
@@ -59,7 +61,22 @@ pub fn run(assembly: &mut Assembly) -> Result<()> {
     for ((_, layer), group) in layers.into_iter().zip(&groups) {
         assembly.image.push(layer, &group.label);
     }
-    Ok(())
+    sizes::keep_sizes(store, &assembly.image.layers, &sizes_of(&merged, &unshipped.steps))
+}
+
+fn sizes_of(merged: &Merged, steps: &[LooseStep]) -> Sizes {
+    let mut sizes = Sizes::default();
+    let mut counted = HashSet::new();
+    for (path, origin) in &merged.origins {
+        let item = &merged.files.items[path];
+        // A file with several names is there once.
+        let size = if item.inode.is_none_or(|inode| counted.insert(inode)) { item.entry.size() } else { 0 };
+        *sizes.steps.entry(steps[origin.step].label.clone()).or_default() += size;
+        if let Some(owner) = &origin.owner {
+            *sizes.packages.entry(format!("{} {owner}", owner.ecosystem)).or_default() += size;
+        }
+    }
+    sizes
 }
 
 fn layer_of(assembly: &Assembly, group: &Group, files: &Loose, wheels: &Wheels, workers: usize) -> Result<Layer> {

@@ -133,7 +133,7 @@ impl Lowering<'_> {
             inputs.insert(Role::Named(name.clone()), input);
         }
         let site = Site {
-            label: format!("step {}", step.name),
+            label: step.label(),
             step: step.name.to_string(),
             stage: (self.request.evaluated.stages.len() > 1).then(|| stage.name.clone()),
             pins: step.blank_pin(&stage.name).map(|blank| (self.request.pins)(self.runs.len(), &blank)),

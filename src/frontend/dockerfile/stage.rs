@@ -98,6 +98,11 @@ impl Evaluated {
 }
 
 impl Step {
+    /// What the image's history says of its layer.
+    pub fn label(&self) -> String {
+        format!("step {}", self.name)
+    }
+
     /// For a `RUN`: a pin that says which that is, and has nothing else yet.
     pub fn blank_pin(&self, stage: &str) -> Option<StepPin> {
         match &self.action {

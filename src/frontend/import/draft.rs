@@ -23,6 +23,7 @@ pub struct Draft {
 #[derive(Default, Serialize)]
 pub struct Image {
     pub workdir: Option<String>,
+    pub cmd: Option<Vec<String>>,
 }
 
 #[derive(Default, Serialize)]

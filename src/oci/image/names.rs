@@ -34,6 +34,9 @@ key! {
     struct LatestImage: "latest" => Digest { folder: String }
 }
 key! {
+    struct ImageBefore: "before" => Digest { image: Digest }
+}
+key! {
     pub struct NamedByFirstRelease<'a>: "name" => Digest { name: &'a str }
 }
 key! {
@@ -104,7 +107,16 @@ fn only_one(name: &str, all: &[Named]) -> Result<Option<Digest>> {
 
 /// Makes `digest` what a command with no image means in this folder.
 pub fn set_latest(store: &Store, digest: &Digest) -> Result<()> {
-    store.remember(&LatestImage { folder: key(Path::new("."))? }, digest)
+    let latest = LatestImage { folder: key(Path::new("."))? };
+    if let Some(earlier) = store.recall(&latest).filter(|earlier| earlier != digest) {
+        store.remember(&ImageBefore { image: *digest }, &earlier)?;
+    }
+    store.remember(&latest, digest)
+}
+
+/// The one that was the latest of its folder until `image` was built.
+pub fn before(store: &Store, image: Digest) -> Option<Digest> {
+    store.recall(&ImageBefore { image })
 }
 
 pub fn latest(store: &Store) -> Result<Option<Digest>> {

@@ -18,6 +18,9 @@ const LARGEST_HEADER: u64 = 100_000_000;
 /// That of GHCR, the lowest of the common registries'.
 const LARGEST_LAYER: u64 = 10_000_000_000;
 
+/// Each holds a whole vocabulary.
+const TOKENIZERS: &str = "tokenizer.json tokenizer.model spiece.model sentencepiece.bpe.model vocab.json vocab.txt";
+
 fn missed(what: &str, missing: &[impl std::fmt::Display]) -> Result<()> {
     if !missing.is_empty() {
         let problem = Problem::usage(format!("{what} needs {}, which it does not get", text::some_of(missing, 3)));
@@ -36,6 +39,26 @@ pub fn no_shard_is_missed(offered: &[&str], chosen: &[&str]) -> Result<()> {
             |path: &&&str| Weights::of(path).as_ref() == Some(&weights) && chosen.binary_search(path).is_err();
         missed(shard, &Vec::from_iter(offered.iter().filter(is_missed)))
     })
+}
+
+/// Weights cannot be loaded without the config beside them, nor text without a tokenizer. `offered` lacks what the
+/// user has excluded, which is how to say that these come from elsewhere.
+pub fn can_be_loaded(offered: &[&str], chosen: &[&str]) -> Result<()> {
+    let is_of_a_library = |path: &&&str| Weights::of(path).is_some_and(|it| it.kind != Kind::Other);
+    for weights in chosen.iter().filter(is_of_a_library) {
+        for (what, names) in [("config", "config.json"), ("tokenizer", TOKENIZERS)] {
+            let paths = names.split(' ').map(|name| Path::new(weights).with_file_name(name).display().to_string());
+            let paths = Vec::from_iter(paths.filter(|path| offered.contains(&path.as_str())));
+            if !paths.is_empty() && paths.iter().all(|path| !chosen.contains(&path.as_str())) {
+                let problem = Problem::usage(format!(
+                    "`include` takes {weights} without its {what}, {}",
+                    text::join(&paths, " or ")
+                ));
+                bail!(problem.hint("add that to `include`; or, if it is meant to be missing, to `exclude`"));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The libraries take an index of safetensors before any other weights, so it must be whole. Others may go unused.

@@ -36,6 +36,11 @@ pub fn lock(machine: &Machine, wish: &Wish, to: AbsolutePath, earlier: Option<&P
     let offered: Vec<_> = listing.iter().map(|listed| listed.path.as_str()).collect();
     let chosen = choose(&offered, include, exclude)?;
     checks::no_shard_is_missed(&offered, &chosen)?;
+    let excluded = exclude.matcher(Format::NEWEST)?;
+    checks::can_be_loaded(
+        &Vec::from_iter(offered.iter().copied().filter(|path| !excluded.matches(path, false))),
+        &chosen,
+    )?;
     let listing: Vec<_> = listing.iter().filter(|it| chosen.binary_search(&it.path.as_str()).is_ok()).collect();
     // Anyone may list a gated model, and read its card.
     if let Some(largest) = listing.iter().max_by_key(|listed| listed.size).filter(|_| gated) {

@@ -21,14 +21,15 @@ pub struct Poetry {
     pub package_mode: Option<bool>,
     dependencies: Dependencies,
     dev_dependencies: Dependencies,
-    group: BTreeMap<ExtraName, Group>,
-    extras: BTreeMap<ExtraName, Vec<String>>,
+    pub(super) group: BTreeMap<ExtraName, Group>,
+    pub(super) extras: BTreeMap<ExtraName, Vec<String>>,
+    pub(super) scripts: BTreeMap<String, toml::Value>,
     pub source: Vec<Repository>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct Group {
+pub(super) struct Group {
     include_groups: Vec<ExtraName>,
     dependencies: Dependencies,
 }

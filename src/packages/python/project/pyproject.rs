@@ -35,6 +35,7 @@ pub(super) struct Table {
     dependencies: Option<Vec<String>>,
     optional_dependencies: BTreeMap<ExtraName, Vec<String>>,
     dynamic: Vec<String>,
+    scripts: BTreeMap<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -177,6 +178,32 @@ impl Pyproject {
                 || self.is_dynamic()
                 || self.folder.join("setup.py").exists()
         })
+    }
+
+    /// The programs that it installs. One that has the project's own name comes first.
+    pub fn scripts(&self) -> Vec<&str> {
+        let of_poetry = self.tool.poetry.iter().map(|poetry| &poetry.scripts);
+        let tables = self.project.iter().map(|table| &table.scripts).chain(of_poetry);
+        let mut scripts = Vec::from_iter(tables.flat_map(BTreeMap::keys).map(String::as_str));
+        scripts.sort_by_key(|script| !self.is_called(script));
+        scripts
+    }
+
+    pub fn is_called(&self, name: &str) -> bool {
+        let own =
+            self.project.iter().map(|table| &table.name).chain(self.tool.poetry.iter().map(|poetry| &poetry.name));
+        own.flatten().any(|own| name.parse().is_ok_and(|name: PackageName| name == *own))
+    }
+
+    /// Its extras, and its groups of dependencies.
+    pub fn optional_parts(&self) -> [BTreeSet<&ExtraName>; 2] {
+        let of_poetry = self.tool.poetry.iter();
+        let extras = self.project.iter().flat_map(|table| table.optional_dependencies.keys());
+        let extras = extras.chain(of_poetry.clone().flat_map(|poetry| poetry.extras.keys()));
+        [
+            extras.collect(),
+            self.dependency_groups.keys().chain(of_poetry.flat_map(|poetry| poetry.group.keys())).collect(),
+        ]
     }
 
     /// Whether only its build backend can tell what it requires.
