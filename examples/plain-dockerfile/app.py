@@ -1,0 +1,3 @@
+import numpy
+
+print("The sum is", numpy.arange(10).sum())
