@@ -59,7 +59,7 @@ def measure() -> None:
         Path("inside/watched").write_text(WATCHED)
         project = "app.toml app.lock code requirements.txt settings.toml plain"
         programs = '"$(command -v mlimg)" "$(command -v uv)"'
-        run(f"mlimg lock app.toml; cp -a {project} {programs} inside")
+        run(f"mlimg lock app.toml; cp -aL {project} {programs} inside")
         run("mlimg buildx build --load -t mlimg inside")
         compare("The manifest in a container", "mlimg build app.toml --locked --push")
         compare("The Dockerfile in a container", "mlimg build plain --no-lock --push")
