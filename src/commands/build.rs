@@ -148,7 +148,7 @@ impl Request<'_> {
         let layers = image.layers.len();
         let size = image.layers.iter().map(|layer| layer.blob.size).sum();
         tracing::info!("Built {name}: {layers} layers, {}", HumanBytes(size));
-        let subject = Subject { name: &name, digest, image: &image };
+        let subject = Subject { name: &name, project: project.as_deref(), digest, image: &image };
         let verify = self.verify.as_ref().map(|request| self.checked(machine, request, subject)).transpose()?;
         Ok(Made { locked, project, image, early, built: Built { name, digest, layers, size, verify, uploaded: None } })
     }

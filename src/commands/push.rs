@@ -36,7 +36,8 @@ pub fn start(
 pub fn existing(machine: &Machine, push: &Push, names: &[String], verifies: bool, attests: bool) -> Result<Digest> {
     let images = names.iter().map(|name| images::find(machine, Some(name))).collect::<Result<Vec<_>>>()?;
     for (name, (digest, image)) in names.iter().zip(&images).filter(|_| verifies) {
-        if !verify::before_publishing(machine, &Default::default(), Subject { name, digest: *digest, image })?.ok {
+        let subject = Subject { name, project: None, digest: *digest, image };
+        if !verify::before_publishing(machine, &Default::default(), subject)?.ok {
             bail!("{name} failed its checks, so nothing was pushed");
         }
     }

@@ -13,6 +13,7 @@ use crate::documents::lockfile::{AnyLock, EMBEDDED, Embedded, place};
 use crate::machine::Machine;
 use crate::machine::gpu::{Access, Selection};
 use crate::machine::kubernetes::Cluster;
+use crate::oci::image::names;
 use crate::oci::image::{Location, Platform};
 use crate::oci::registry::Destination;
 use crate::platform::store::Digest;
@@ -147,7 +148,7 @@ fn on_cluster(machine: &Machine, request: &Request, named: Option<&str>, cluster
     let machine = &machine.lazy();
     let (digest, image) =
         machine.locate(&Location::Name(reference.whole(), reference), platform, std::path::Path::new("."))?;
-    request.on_cluster(machine, Subject { name: &repository, digest, image: &image }, cluster, &nodes)
+    request.on_cluster(machine, Subject { name: &repository, project: None, digest, image: &image }, cluster, &nodes)
 }
 
 fn on_this_machine(machine: &Machine, request: &Request, runtime: Runtime, named: Option<&str>) -> Result<Report> {
@@ -159,7 +160,8 @@ fn on_this_machine(machine: &Machine, request: &Request, runtime: Runtime, named
         Access::find(&machine.settings, selection)?;
     }
     let (digest, image) = images::find(machine, named)?;
-    let subject = Subject { name: named.unwrap_or("image"), digest, image: &image };
+    let project = names::project_of(machine.store, digest);
+    let subject = Subject { name: named.unwrap_or("image"), project: project.as_deref(), digest, image: &image };
     if runtime == Runtime::Docker { request.in_docker(machine, subject) } else { request.in_sandbox(machine, subject) }
 }
 

@@ -40,7 +40,12 @@ fn follow_after(project: &mut Project, preparation: &str, guide: &str) -> Outcom
 fn serve_a_model() {
     need!("curl");
     let mut project = Project::new();
-    follow(&mut project, "serve-a-model").says(&["0 failed", r#"{"size": 384"#, "Since the image before"]);
+    follow(&mut project, "serve-a-model").says(&[
+        "embed-server sha256:",
+        "0 failed",
+        r#"{"size": 384"#,
+        "Since the image before",
+    ]);
     // The server has gone with `mlimg run`.
     project.shell("curl -s localhost:8765").exits(7);
 }

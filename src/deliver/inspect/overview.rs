@@ -77,8 +77,7 @@ impl Overview {
         }
         layers.reverse();
         let lock = installed::lock_in(machine.store, &tree)?.map(|embedded| embedded.lock);
-        let project =
-            names::all(machine.store).into_iter().find(|named| named.digest == digest).and_then(|named| named.project);
+        let project = names::project_of(machine.store, digest);
         Ok(Self {
             name: project.or(lock.as_ref().map(Lock::name)).unwrap_or(name.to_owned()),
             digest,

@@ -54,6 +54,8 @@ pub struct Request {
 pub struct Subject<'a> {
     /// What to call it if it has no lock.
     pub name: &'a str,
+    /// What to call it even if it has one.
+    pub project: Option<&'a str>,
     pub digest: Digest,
     pub image: &'a Image,
 }
@@ -106,7 +108,8 @@ impl Request {
         for key in embedded.iter().flat_map(|embedded| &embedded.unknown) {
             checks.add(&format!("lock: {key}"), || Ok(Finding::not_run("only a newer mlimg can check this")))?;
         }
-        let name = lock.map_or(subject.map_or("this environment", |subject| subject.name).into(), Lock::name);
+        let own_name = lock.map_or(subject.map_or("this environment", |subject| subject.name).into(), Lock::name);
+        let name = subject.and_then(|subject| subject.project).map_or(own_name, str::to_owned);
         let (digest, ok) = (subject.map(|subject| subject.digest), checks.count(Status::Failed) == 0);
         Ok(Report { name, digest, runtime: verifier.runtime.name(), node: None, gpus, driver, ok, checks })
     }

@@ -61,6 +61,10 @@ pub fn all(store: &Store) -> Vec<Named> {
     all
 }
 
+pub fn project_of(store: &Store, image: Digest) -> Option<String> {
+    all(store).into_iter().find(|named| named.digest == image)?.project
+}
+
 /// The image of this name that was built in or from `folder`.
 pub fn in_folder(store: &Store, name: &str, folder: &Path) -> Result<Option<Digest>> {
     let (all, folder) = (all(store), key(folder)?);
