@@ -77,6 +77,9 @@ pub struct Format {
     /// Whether a lock has a hash for each Python requirement, in place of one for all.
     #[debug(skip)]
     pub stamps_each_requirement: bool,
+    /// Whether a Dockerfile's context has the locks of the manifests in it.
+    #[debug(skip)]
+    pub copies_locks_of_manifests: bool,
 }
 
 impl Format {
@@ -107,6 +110,7 @@ impl Format {
         lists_model_files: false,
         takes_modes_from_git: false,
         stamps_each_requirement: false,
+        copies_locks_of_manifests: false,
     };
 
     pub const SECOND: Self = Self {
@@ -135,6 +139,7 @@ impl Format {
         lists_model_files: true,
         takes_modes_from_git: true,
         stamps_each_requirement: true,
+        copies_locks_of_manifests: true,
         ..Self::SECOND
     };
 

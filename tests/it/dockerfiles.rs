@@ -172,6 +172,19 @@ fn a_build_context_replaces_a_stage_or_an_image() {
     project.mlimg("build Dockerfile --build-context more=absent").exits(2).says(&["a folder that exists"]);
 }
 
+#[test]
+fn a_context_has_the_locks_of_manifests_and_not_that_of_a_dockerfile() {
+    need!("busybox");
+    let project = Project::new();
+    busybox(&project).save();
+    project.write("context/app.toml", "base.image = 'oci:../base'");
+    project.mlimg("lock context/app.toml").ok();
+    project.write("context/Dockerfile", "FROM oci:../base\nCOPY . /all");
+    let digest = project.mlimg("build context").ok();
+    assert_eq!(project.mlimg("run -- ls /all").ok(), "Dockerfile\napp.lock\napp.toml");
+    assert_eq!(project.mlimg("build context --locked").ok(), digest);
+}
+
 /// buildah departs from Docker's manual in these, so `like_buildah.rs` cannot have them.
 #[test]
 fn the_escape_directive_exclusions_archives_and_scripts_are_as_in_docker() {

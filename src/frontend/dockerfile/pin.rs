@@ -144,6 +144,7 @@ impl Pinner<'_> {
     pub fn hash_context(&self, evaluated: &mut Evaluated) -> Result<()> {
         for (line, transfer) in evaluated.local_transfers() {
             let failed = |error| Problem { exit_code: 2, ..Problem::of(&error) };
+            transfer.has_locks_of_manifests = self.format.copies_locks_of_manifests;
             transfer.complete(self.folder, self.format).map_err(failed).context(self.dockerfile.place(line))?;
         }
         Ok(())

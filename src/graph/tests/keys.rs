@@ -172,6 +172,7 @@ fn change_each_field(dice: &mut Dice) -> Vec<Operation> {
                 unpack: dice.one_of(&[false, true]),
                 parents: dice.one_of(&[false, true]),
                 pack: maybe(dice, Dice::digest),
+                has_locks_of_manifests: dice.one_of(&[false, true]),
             }
         ),
         each_field!(

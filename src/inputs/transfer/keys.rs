@@ -34,6 +34,10 @@ pub struct Transfer {
     /// Of the pack of local files, which only the lock states.
     #[schemars(skip)]
     pub pack: Option<Digest>,
+    /// To a Dockerfile, the lock of a manifest is a file like any other.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(skip)]
+    pub has_locks_of_manifests: bool,
 }
 
 impl Transfer {
@@ -68,6 +72,6 @@ impl Transfer {
     }
 
     pub fn without_local_paths(&self) -> Self {
-        Self { context: None, ignore: None, ..self.clone() }
+        Self { context: None, ignore: None, has_locks_of_manifests: false, ..self.clone() }
     }
 }

@@ -13,24 +13,28 @@ use super::pack::append;
 use super::select::{FILE, Origin, select};
 use crate::format::Format;
 use crate::oci::layer::{self, Entry, Kind, Layer, Loose, Shape, Tree, clean_path, entry_of, list};
-use crate::packages::source::{Dockerignore, Files, Item, Tracked, is_lock};
+use crate::packages::source::{Dockerignore, Files, Item, Tracked, is_lock, is_lock_of_manifest};
 use crate::platform::store::{Digest, Hasher, Store};
 use crate::report::Problem;
 
-struct Local(PathBuf);
+struct Local {
+    root: PathBuf,
+    has_locks_of_manifests: bool,
+}
 
 impl Origin for Local {
     /// mlimg's locks and its store are not seen, as they would hold their own hash.
     fn entry(&self, path: &Path) -> Result<Option<Entry>> {
-        let real = self.0.join(path);
-        let is_own = is_lock(&real) || ["CACHEDIR.TAG", "blobs", "memo"].iter().all(|name| real.join(name).exists());
+        let real = self.root.join(path);
+        let is_store = ["CACHEDIR.TAG", "blobs", "memo"].iter().all(|name| real.join(name).exists());
+        let is_own = is_store || (is_lock(&real) && !(self.has_locks_of_manifests && is_lock_of_manifest(&real)));
         let Some(status) = real.symlink_metadata().ok().filter(|_| !is_own) else { return Ok(None) };
         let Some(kind) = Kind::on_disk(&real, &status)? else { return Ok(None) };
         Ok(Some(Entry::new(path, kind, status.mode() & 0o7777)))
     }
 
     fn names(&self, folder: &Path) -> Result<Vec<OsString>> {
-        let names = fs_err::read_dir(self.0.join(folder))?.map(|entry| Ok(entry?.file_name()));
+        let names = fs_err::read_dir(self.root.join(folder))?.map(|entry| Ok(entry?.file_name()));
         Ok(names.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
     }
 }
@@ -46,7 +50,7 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, format: Format, output: 
         None => Dockerignore::of_folder(&context)?,
     };
     let tracked = if format.takes_modes_from_git { Tracked::below(&context)? } else { Tracked::default() };
-    let origin = Local(context);
+    let origin = Local { root: context, has_locks_of_manifests: transfer.has_locks_of_manifests };
     let mut pack = Hashed(output, Hasher::default());
     for (path, mut entry) in select(&origin, &ignored, transfer)? {
         if path == Path::new(".git/index") {
@@ -61,7 +65,7 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, format: Format, output: 
             _ => entry.mode,
         };
         match entry.kind {
-            Kind::File { .. } => append(&mut pack, &entry, fs_err::File::open(origin.0.join(path))?)?,
+            Kind::File { .. } => append(&mut pack, &entry, fs_err::File::open(origin.root.join(path))?)?,
             _ => append(&mut pack, &entry, io::empty())?,
         }
     }

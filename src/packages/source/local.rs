@@ -86,13 +86,20 @@ pub(super) fn read_without(
     Ok(files)
 }
 
+fn opens_with(file: &Path, mark: &str) -> bool {
+    let mut start = Vec::new();
+    file.is_file()
+        && std::fs::File::open(file).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok()
+        && String::from_utf8_lossy(&start).contains(mark)
+}
+
+pub fn is_lock_of_manifest(path: &Path) -> bool {
+    // In version 2, `Dockerfile.lock` has the same first line, so only the file beside it tells them apart.
+    opens_with(path, "Written by `mlimg lock`. Edit the manifest") && !path.with_extension("").is_file()
+}
+
 pub fn is_lock(path: &Path) -> bool {
-    let has_the_mark = |file: &Path| {
-        let mut start = [0; 32];
-        file.is_file()
-            && std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && String::from_utf8_lossy(&start).contains("Written by `mlimg lock`")
-    };
+    let has_the_mark = |file: &Path| opens_with(file, "Written by `mlimg lock`");
     match path.extension().and_then(|ending| ending.to_str()) {
         Some("lock") => has_the_mark(path),
         // The folder beside a Dockerfile's.

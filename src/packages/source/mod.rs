@@ -23,7 +23,7 @@ pub use dockerignore::{Dockerignore, pattern};
 pub use files::{File, Files, Item};
 #[cfg(test)]
 pub use lfs::pointed_to;
-pub use local::{follow_snapshot_links, is_lock, read_local};
+pub use local::{follow_snapshot_links, is_lock, is_lock_of_manifest, read_local};
 pub use patterns::{Matcher, Patterns};
 pub use pin::{Patch, Pin, Sources};
 pub use place::{Name, Place};
