@@ -16,7 +16,7 @@ use crate::platform::store::{Digest, key};
 use crate::report::Problem;
 
 key! {
-    struct InputsOf: "inputs" => Inputs { image: Digest, folder: PathBuf }
+    struct InputsOf: "inputs" => Inputs { image: Digest, folder: String }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +26,7 @@ enum Inputs {
 }
 
 fn key(image: Digest) -> Result<InputsOf> {
-    Ok(InputsOf { image, folder: std::env::current_dir()? })
+    Ok(InputsOf { image, folder: std::env::current_dir()?.to_string_lossy().into_owned() })
 }
 
 fn state_of(whole: &WholeLock) -> Result<Digest> {
@@ -48,6 +48,10 @@ pub fn note(machine: &Machine, image: Digest, locked: &Locked, named: &Path, fla
             copies: pinned.evaluated.clone().local_transfers().map(|(_, transfer)| transfer.clone()).collect(),
         },
     };
+    // A path that is not UTF-8 cannot be noted, and a build must not fail for the sake of a later hint.
+    if serde_json::to_vec(&inputs).is_err() {
+        return Ok(());
+    }
     machine.store.remember(&key(image)?, &inputs)
 }
 

@@ -38,7 +38,8 @@ fn a_layer_may_have_more_wheels_than_there_are_descriptors() {
 fn odd_input_is_no_crash() {
     let project = tiny("");
     let script = r#"name=$(printf 'caf\351'); mkdir $name; cp app.toml $name; $MLIMG lock $name/app.toml --json
-        $MLIMG bundle $name/app.lock -o $name/a --json; $MLIMG init $name/b.toml --json; cd $name; $MLIMG build app.lock"#;
+        $MLIMG bundle $name/app.lock -o $name/a --json; $MLIMG init $name/b.toml --json
+        $MLIMG build $name/app.lock; cd $name; $MLIMG build app.lock"#;
     project.shell(script).ok();
     let marker = format!("{}os_name == 'posix'{}", "(".repeat(50_000), ")".repeat(50_000));
     project.pip(&DEBIAN.folder, &format!("packages = [\"a; {marker}\"]"));
