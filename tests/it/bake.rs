@@ -23,11 +23,21 @@ fn compare(files: &[(&str, &str)], calls: &[&str]) {
             own.exits(2);
             continue;
         }
-        let [real, own] = [real, own].map(|it| format!("{:#}", serde_json::from_str::<Value>(&it.ok()).unwrap()));
+        let [real, own] = [real, own].map(|it| with_sorted_groups(&it.ok()));
         project.write("real.out", real);
         project.write("own.out", own);
         assert_eq!(project.shell("diff -U8 real.out own.out").stdout, "", "{call}");
     }
+}
+
+/// buildx takes the keys of a matrix in a random order.
+fn with_sorted_groups(printed: &str) -> String {
+    let mut printed: Value = serde_json::from_str(printed).unwrap();
+    let groups = printed.get_mut("group").and_then(Value::as_object_mut);
+    for group in groups.into_iter().flat_map(|groups| groups.values_mut()) {
+        group["targets"].as_array_mut().unwrap().sort_by_key(Value::to_string);
+    }
+    format!("{printed:#}")
 }
 
 fn compare_hcl(text: &str, calls: &[&str]) {
