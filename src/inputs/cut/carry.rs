@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use memchr::memmem;
+use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::inputs::record::git::protocol::repository_of;
@@ -22,7 +23,8 @@ const SHORTEST_TOKEN: usize = 16;
 
 const KEY_MARKS: [&str; 4] = ["PRIVATE KEY", "private-key", "PuTTY-User-Key-File", "AGE-SECRET-KEY-"];
 const KEY_ENDINGS: [&str; 8] = [".key", ".der", ".p12", ".pfx", ".jks", ".keystore", "_key", "secring.gpg"];
-const PASSWORD_FILES: [&str; 5] = ["shadow", "shadow-", "gshadow", "gshadow-", ".htpasswd"];
+const PASSWORD_FILES: &str = "shadow shadow- gshadow gshadow- .htpasswd .netrc _netrc .pgpass .git-credentials .pypirc \
+    .my.cnf .dockercfg credentials";
 
 /// Whether it is a file in which a package manager writes down what its indexes offer.
 pub fn is_lock_of_a_tool(path: &str) -> bool {
@@ -32,26 +34,36 @@ pub fn is_lock_of_a_tool(path: &str) -> bool {
 
 /// Whether a file at this path or address may be committed. `private` are the values of build arguments.
 pub fn is_public(path: &str, content: &[u8], private: &[String]) -> bool {
-    let name = path.rsplit('/').next().unwrap_or_default();
+    let without_query = path.split_once('?').map_or(path, |(start, _)| start);
+    let name = without_query.rsplit('/').next().unwrap_or_default();
     let has = |text: &str| memmem::find(content, text.as_bytes()).is_some();
     // Repositories publish their keys under such names too.
     let is_named_as_key = KEY_ENDINGS.iter().any(|ending| name.ends_with(ending)) && !has("PUBLIC KEY");
-    let is_secret = is_named_as_key || PASSWORD_FILES.contains(&name) || KEY_MARKS.into_iter().any(has);
+    let has_passwords = PASSWORD_FILES.split_whitespace().any(|known| known == name);
+    let is_secret = is_named_as_key || has_passwords || KEY_MARKS.into_iter().any(has);
     let has_argument = private.iter().any(|value| value.len() >= SHORTEST_PRIVATE && has(value));
     !is_secret && !has_argument && !grants_access(&String::from_utf8_lossy(content))
 }
 
 /// Whether it has an address with a password, a token or a signature.
 fn grants_access(text: &str) -> bool {
-    let is_literal = |value: &str| !value.contains(['$', '{', '%']);
+    // A script's password may be a variable, or a place for one such as `%s`.
+    let is_literal = |value: &str| !percent_decode_str(value).any(|letter| b"${%".contains(&letter));
     let words = text.split(|letter: char| letter.is_whitespace() || "\"'<>".contains(letter));
-    words.filter_map(|word| word.find("http").map(|start| word[start..].replace("&amp;", "&"))).any(|address| {
+    words.filter_map(address_in).any(|address| {
         let query = address.split_once('?').map_or("", |(_, query)| query);
         let mut pairs = query.split('&').filter_map(|pair| pair.split_once('='));
         pairs.any(|(name, value)| record::is_signature(name) && value.len() >= SHORTEST_TOKEN && !value.contains('$'))
             || Url::parse(&address).is_ok_and(|url| url.password().is_some_and(is_literal))
             || text::token_in_path(&address).is_some()
     })
+}
+
+/// From its scheme on, which may be any, as a database's is.
+fn address_in(word: &str) -> Option<String> {
+    let (before, rest) = word.split_once("://")?;
+    let scheme = before.rsplit(|letter: char| !letter.is_ascii_alphanumeric()).next()?;
+    Some(format!("{scheme}://{}", rest.replace("&amp;", "&")))
 }
 
 /// A response, and whether its step has secrets.

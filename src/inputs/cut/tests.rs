@@ -123,9 +123,15 @@ fn nothing_that_grants_access_is_public() {
     let private = [
         "BEGIN EC PRIVATE KEY",
         "https://me:pw@h.test",
+        "https://me:p%40w@h.test",
+        "DATABASE_URL=postgresql+psycopg://me:pw@db/app",
         "href=http://h.test/?a=1&amp;sig=0123456789abcdef",
         "an-argument",
     ];
     assert!(!private.iter().any(|content| is_public("file", content)));
-    assert!(!["etc/shadow", "a/tls.key", "ssh_host_rsa_key"].iter().any(|path| is_public(path, "")));
+    assert!(
+        !["etc/shadow", "a/tls.key", "ssh_host_rsa_key", "root/.netrc", "https://h.test/.pgpass?v=1"]
+            .iter()
+            .any(|path| is_public(path, ""))
+    );
 }
