@@ -74,6 +74,13 @@ fn missing_libraries_fail_unless_they_are_the_drivers_or_optional() {
         .mlimg("build app.toml --verify")
         .exits(1)
         .says(&["FAILED   shared libraries", "cv2.abi3.so needs libGL.so.1"]);
+
+    project.write("program", needing("libgone.so.1"));
+    let copy = |to: &str| format!("[[copy]]\nfrom = 'program'\nto = '{to}'\nmode = '755'\n");
+    project.manifest(&DEBIAN.folder, &(copy("/app/") + "[image]\nworkdir = '/app'\ncmd = ['./program']"));
+    project.mlimg("build app.toml --verify").exits(1).says(&["FAILED   shared libraries", "needs libgone.so.1"]);
+    project.manifest(&DEBIAN.folder, &copy("/usr/lib/x86_64-linux-gnu/libcuda.so.1"));
+    project.mlimg("build app.toml --verify").exits(1).says(&["FAILED   driver libraries"]);
 }
 
 #[test]

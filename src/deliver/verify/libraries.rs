@@ -17,7 +17,9 @@ use crate::text;
 const ONLY_IN_SANDBOX: &str = "it runs only in the sandbox";
 /// Lists the driver's libraries that the loader would find.
 const DRIVERS: &str = r#"IFS=:
-{ for folder in $LD_LIBRARY_PATH; do printf '%s\n' "$folder/libcuda.so.1" "$folder/libnvidia-ml.so.1"; done
+{ for folder in $LD_LIBRARY_PATH /usr/lib /usr/lib64 /usr/lib/*-linux-gnu; do
+    printf '%s\n' "$folder/libcuda.so.1" "$folder/libnvidia-ml.so.1"
+  done
   /sbin/ldconfig -p | sed -nE 's/^.(libcuda|libnvidia-ml)[.]so[.]1 .* => //p'
 } | while read -r file; do [ ! -s "$file" ] || echo "$file"; done"#;
 
@@ -120,12 +122,14 @@ impl Verifier<'_> {
         }
         missing.retain(|_, needs| !needs.is_empty());
 
+        let started = if missing.is_empty() { BTreeSet::new() } else { self.started_files(image)? };
         let (mut faults, mut warnings) = (Vec::new(), Vec::new());
         for (file, needs) in &missing {
             // A conda package has what it needs for its main use, and may leave the rest, such as Tk's X11, to the system.
             let in_conda = lock.conda.as_ref().filter(|_| !file.contains("/site-packages/"));
             let in_conda = in_conda.and_then(|plan| Some((plan, file.strip_prefix(plan.prefix.as_str())?)));
             let is_needed = match inventory.and_then(|inventory| top_package(inventory, file)) {
+                _ if started.contains(*file) => true,
                 _ if let Some((plan, inner)) = in_conda => {
                     plan.packages.iter().any(|pin| inner == format!("/bin/{}", pin.name))
                 }

@@ -79,6 +79,15 @@ impl Verifier<'_> {
             .hint("add the package or [[copy]] that has it, or change `entrypoint` or `cmd` in [image]"))
     }
 
+    /// The real paths of the programs that the image's entry point and command name.
+    pub(super) fn started_files(&self, image: &Image) -> Result<BTreeSet<String>> {
+        let mut lines = vec![image.entry_point(), image.setting("Cmd")];
+        lines.extend(lines.clone().iter().filter_map(|line| first_of_shell(line)));
+        let programs: Vec<_> = lines.iter().filter_map(|line| line.first()).map(String::as_str).collect();
+        let listing = self.script(r#"for word; do readlink -f -- "$(command -v -- "$word")"; done"#, &programs)?;
+        Ok(listing.lines().map(str::to_owned).collect())
+    }
+
     /// Those of the base and of apt's packages only get a warning, as many need a package that is merely suggested.
     pub(super) fn scripts(&self, image: &Image) -> Result<Finding> {
         let listing = self.script(SCRIPTS, &[])?;
