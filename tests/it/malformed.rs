@@ -81,6 +81,7 @@ fn bad_wheels_are_refused() {
         (with(16, &[0; 4]), "checksum"),
         (with(46, b"../../bin"), "a path that cannot be installed"),
         (wheel.bytes()[..9000].to_vec(), "not a zip file"),
+        (Wheel::new("a", "1").file("x.py", "1").file("a-1.data/purelib/x.py", "2").bytes(), "both would be installed"),
     ] {
         let project = Project::new();
         project.write(&format!("wheels/{}", wheel.file_name()), bytes);

@@ -61,6 +61,8 @@ fn python_version_is_honoured_unless_the_manifest_chooses() {
     project.write("code/.python-version", "3.99");
     project.pip(&DEBIAN.folder, "project = 'code'\npython = '/usr/bin/python3'");
     project.mlimg("lock app.toml").ok();
+    project.pip(&DEBIAN.folder, "project = 'code'\npython = '3.8'");
+    project.mlimg("lock app.toml").exits(2).says(&["is 3.8, but the project requires >=3.9"]);
 }
 
 #[test]

@@ -29,6 +29,12 @@ impl Locker<'_> {
     pub(super) fn interpreter(&self, assembly: &Assembly, inputs: &PipInputs) -> Result<Interpreter> {
         let sections = &self.manifest.sections;
         let stated = sections.pip.python_version();
+        if let Some((version, wanted)) = stated.as_ref().zip(inputs.project.python.as_ref())
+            && !admits(wanted, version)
+        {
+            let problem = Problem::usage(format!("`python` in [pip] is {version}, but the project requires {wanted}"));
+            bail!(problem.hint("change one of them, or leave `python` out to follow the project"));
+        }
         let file = sections.conda.environment(&self.manifest.folder(), assembly.platform)?;
         let is_in_conda = file.locked.is_some()
             || file.specs.iter().chain(&sections.conda.packages).any(|spec| spec.name == "python");
@@ -89,15 +95,19 @@ fn requested(project: &Followed) -> Result<Option<Version>> {
             || ["pypy", "graalpy"].iter().any(|name| request.starts_with(name));
         return if is_a_python { Err(refuse("which is no plain version of CPython".into()).into()) } else { Ok(None) };
     };
-    let minor = &version.release()[..version.release().len().min(2)];
-    let releases = [version.clone(), Version::new([minor, &[99]].concat())];
     match &project.python {
-        _ if minor.len() < 2 => Ok(None),
-        Some(wanted) if !releases.iter().any(|release| wanted.contains(release)) => {
+        _ if version.release().len() < 2 => Ok(None),
+        Some(wanted) if !admits(wanted, &version) => {
             bail!(refuse(format!("but the project requires {wanted}")))
         }
         _ => Ok(Some(version)),
     }
+}
+
+/// Whether any release of the minor `version` is `wanted`.
+fn admits(wanted: &VersionSpecifiers, version: &Version) -> bool {
+    let [major, minor, ..] = *version.release() else { return true };
+    (0..100).any(|patch| wanted.contains(&Version::new([major, minor, patch])))
 }
 
 fn starting_with(version: &Version) -> Result<VersionSpecifiers> {

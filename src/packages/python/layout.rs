@@ -104,8 +104,7 @@ impl Layout {
         files.push(File::generated(format!("{site}/{info}/INSTALLER"), b"mlimg\n".to_vec(), false));
 
         let record_path = format!("{site}/{info}/RECORD");
-        let files = files.into_iter().filter(|file| file.logical != record_path);
-        let files = files.map(|file| Ok((tree.place(&file.logical)?, file))).collect::<Result<_>>()?;
+        let files = by_real_path(files.into_iter().filter(|file| file.logical != record_path), tree)?;
         let wheel = Blob { digest, size: outline.size };
         Ok(Self { name, wheel, outline: outline.sum, files, yielded: Vec::new(), site: site.clone(), record_path })
     }
@@ -127,6 +126,22 @@ impl Layout {
         }
         Ok(writer.into_inner()?)
     }
+}
+
+/// A launcher takes the place of a script of its name, as with pip.
+fn by_real_path(files: impl Iterator<Item = File>, tree: &Tree) -> Result<BTreeMap<String, File>> {
+    let mut placed = BTreeMap::<String, File>::new();
+    for file in files {
+        let path = tree.place(&file.logical)?;
+        if let Some(earlier) = placed.get(&path).filter(|earlier| earlier.size_and_crc() != file.size_and_crc())
+            && let (Content::Member { name: one, .. }, Content::Member { name: other, .. }) =
+                (&earlier.content, &file.content)
+        {
+            bail!("its files `{one}` and `{other}` differ, and both would be installed as /{path}");
+        }
+        placed.insert(path, file);
+    }
+    Ok(placed)
 }
 
 fn relative(folder: &str, path: &str) -> String {
