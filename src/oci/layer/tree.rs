@@ -111,13 +111,27 @@ impl Tree {
         for (position, listed) in listing {
             let target = listed.hard_link.and_then(|target| self.get(&target));
             let linked = target.map(|it| (it.shape.clone(), it.origin, it.mtime));
-            let node = self.make(&listed.path);
+            let real = self.behind_link_of(layer, &listed.path);
+            let node = self.make(real.as_ref().unwrap_or(&listed.path));
             (node.shape, node.origin, node.mtime) = linked.unwrap_or((listed.shape, (layer, position), listed.mtime));
             (node.mode, node.uid, node.gid) = (listed.mode, listed.uid, listed.gid);
             if node.shape != Shape::Folder {
                 node.children.clear();
             }
         }
+    }
+
+    /// Where `path` is, if it leads through a link of its own `layer`. That of a lower layer is hidden instead.
+    fn behind_link_of(&self, layer: u32, path: &str) -> Option<String> {
+        let (folder, name) = path.rsplit_once('/')?;
+        let mut node = &self.root;
+        for part in parts(folder) {
+            node = node.children.get(part)?;
+            if matches!(node.shape, Shape::Symlink(_)) && node.origin.0 == layer {
+                return Some(format!("{}/{name}", self.resolve(folder).ok()?));
+            }
+        }
+        None
     }
 
     /// The node at `path`, with folders made on the way as an overlay would show them.
@@ -297,6 +311,13 @@ mod tests {
         let tree = tree(&[&["d/old", "e/gone", "e/kept"], &["d/new", "d/.wh..wh..opq", "e/.wh.gone"]]);
         let names = |path| tree.get(path).unwrap().children.keys().map(|name| &**name).collect::<Vec<_>>();
         assert_eq!((names("d"), names("e")), (vec!["new"], vec!["kept"]));
+    }
+
+    #[test]
+    fn an_entry_goes_through_a_link_of_its_own_layer_alone() {
+        let tree = tree(&[&["d/kept", "own -> d", "lower -> d", "own/x"], &["lower/y"]]);
+        assert!(tree.get("d/x").is_some() && tree.find("own/kept").is_some());
+        assert!(tree.get("lower/y").is_some() && tree.get("d/y").is_none());
     }
 
     #[test]
