@@ -61,6 +61,13 @@ pub fn prune(machine: &Machine, pruning: Pruning) -> Result<u64> {
         Pruning::Routine(days) => (days, costly_to_remake(store)),
         Pruning::WithRecordings(days) => {
             store.forget_all::<RecordedBlobs>()?;
+            for path in store.recall_all::<LockAt>() {
+                if let Ok(stored) = Stored::read(path.as_ref()) {
+                    let mut blobs = stored.lock.recorded_blobs();
+                    blobs.retain(|blob| store.has(blob));
+                    keep_recordings(store, path.as_ref(), blobs)?;
+                }
+            }
             (days, costly_to_remake(store))
         }
         Pruning::Everything => (0, BTreeSet::new()),

@@ -136,3 +136,17 @@ fn a_recorded_get_also_answers_a_head() {
     assert!(project.read("other.lock").contains("='HEAD'"));
     assert_eq!(project.mlimg("run other.lock -- cat /length").ok(), "1");
 }
+
+#[test]
+fn pruning_recordings_leaves_those_of_a_present_lock_protected() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    let (body, hash) = (vec![b'x'; 300_000], crate::support::sha256(&[b'x'; 300_000]));
+    let _web = web(&project, move |_| Response::new(200, body.clone()));
+    project.dockerfile("RUN wget -qO- web.test/large | wc -c >/size");
+    project.mlimg("lock Dockerfile").ok();
+    project.mlimg("cache prune --recordings --keep-days 0").ok();
+    project.shell("rm Dockerfile.lock").ok();
+    project.mlimg("cache prune --keep-days 0").ok();
+    project.shell(&format!("ls store/blobs | grep {}", hash.trim_start_matches("sha256:"))).ok();
+}
