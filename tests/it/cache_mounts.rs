@@ -166,3 +166,27 @@ fn a_mount_inside_a_cache_shows_and_a_cache_that_spoils_a_proven_step_is_emptied
     project.shell("rm store/memo/step-* store/memo/image-*").ok();
     assert_eq!(project.mlimg("build Dockerfile --locked").exits(0).says(&["so it runs without"]).stdout, digest);
 }
+
+#[test]
+fn a_folder_that_has_lost_a_file_is_newer_than_what_the_cache_has() {
+    need!("busybox");
+    let project = with_sources();
+    let make = "[ -f /t/list -a ! /src -nt /t/list ] || echo /src/* >/t/list; cat /t/list >/out";
+    project.dockerfile(&format!("COPY src /src\nRUN --mount=type=cache,target=/t {make}"));
+    project.mlimg("build Dockerfile").ok();
+    project.shell("rm src/b").ok();
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /out"), "/src/a /src/c");
+}
+
+#[test]
+fn a_secret_reaches_no_layer_by_way_of_a_cache() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    project.write("token", "the-value-of-a-secret");
+    project.dockerfile(
+        "RUN --mount=type=cache,target=/c --mount=type=secret,id=token cp /run/secrets/token /c
+RUN --mount=type=cache,target=/c cp /c/token /leak",
+    );
+    project.mlimg("build Dockerfile --secret id=token,src=token").exits(1).says(&["/leak", "the secret token"]);
+}

@@ -95,6 +95,11 @@ impl Step<'_, '_> {
             *value = secrets.fill(value)?;
         }
         capture.forbidden = secrets.forbidden();
+        if caches.has_a_secret() {
+            let mut granted = Secrets::default();
+            machine.grants.secrets.iter().for_each(|(name, value)| granted.add(name, value.clone()));
+            capture.forbidden.extend(granted.forbidden());
+        }
         if let Some(access) = access {
             access.give_to(&mut job, format, tree);
             let mark = access.certificate.mark().into();

@@ -9,8 +9,7 @@ use crate::oci::layer::{Entry, Kind};
 use crate::platform::files;
 
 /// uv's folders have one of these names and a version, as in `archive-v0`.
-const UV_BUCKETS: &str =
-    "archive binaries builds built-wheels environments flat-index git interpreter osv python sdists simple wheels";
+const UV_BUCKETS: &str = "archive binaries builds built-wheels environments files flat-index git interpreter osv python sdists simple wheels";
 
 /// The folders that variables have moved a cache to, by the tool's name. Paths are relative to the image's root.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -78,7 +77,7 @@ impl Caches {
         let own = |cache: &Path, holds| Some(Part { cache: cache.to_owned(), holds });
         if self.is_of("uv", folder) {
             match bucket_of_uv(name) {
-                Some("archive") => return own(folder, Holds::Packages),
+                Some("archive" | "files") => return own(folder, Holds::Packages),
                 Some("environments") => return own(folder, Holds::Environments),
                 Some(_) => return own(folder, Holds::Notes),
                 _ if name.starts_with(".tmp") && name.len() == ".tmpXXXXXX".len() => return own(folder, Holds::Notes),
@@ -143,8 +142,7 @@ fn only_a_tools_own_files_are_its_cache() {
     let variables = ["PIP_CACHE_DIR", "UV_CACHE_DIR"].map(|name| (name.to_owned(), "/cache".to_owned()));
     let caches = Caches::of(&variables.into()).unwrap();
     let is_own = |path: &str| caches.part(Path::new(path)).is_some();
-    let own =
-        "cache/http-v2/a cache/wheels/0f cache/archive-v0 home/a/.cache/uv/simple-v9 opt/pkgs/cache/0a1b2c3d.json";
+    let own = "cache/http-v2/a cache/wheels/0f cache/archive-v0 cache/files-v0 home/a/.cache/uv/simple-v9 opt/pkgs/cache/0a1b2c3d.json";
     assert!(own.split(' ').all(is_own));
     let others = "cache/hf cache/wheels/a.whl cache/model-v2 archive-v0 home/a/.cache/uv/w.pt app/pkgs/cache/lru.py";
     assert!(!others.split(' ').any(is_own));

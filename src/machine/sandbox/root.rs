@@ -15,6 +15,8 @@ use super::Job;
 use super::copied_root::CopiedRoot;
 use super::deletions::forbids_overlays;
 use super::system::{fresh_folder, mount_proc, restricted, unshare};
+use super::unpack::set_time;
+use crate::format::EPOCH;
 use crate::report::Problem;
 use crate::text;
 
@@ -40,8 +42,10 @@ pub fn mount(layers: &[PathBuf], copy: Option<&Path>) -> Result<Option<CopiedRoo
         fresh_folder(Path::new(folder))?;
     }
     fs_err::set_permissions("points/tmp", std::fs::Permissions::from_mode(0o1777))?;
+    [UPPER, "points/tmp"].iter().try_for_each(|folder| set_time(folder.as_ref(), EPOCH))?;
     if let Some(home) = copy {
         let copy = CopiedRoot::bring_up_to_date(home, layers.iter().rev().cloned().chain(["points".into()]).collect())?;
+        set_time(&copy.files, EPOCH)?;
         mount::mount_bind(&copy.files, MERGED).context("cannot mount the image's files")?;
         return Ok(Some(copy));
     }

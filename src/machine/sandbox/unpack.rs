@@ -1,9 +1,10 @@
 //! Unpacks one layer into a folder that an overlay can use.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
@@ -11,6 +12,7 @@ use tar::EntryType;
 
 use super::deletions::{mark_deleted, mark_opaque};
 use super::system::{fresh_folder, restricted};
+use crate::format::EPOCH;
 use crate::oci::layer::{Layer, REAL_OWNER, Whiteout, clean_path, is_portable_xattr, whiteout};
 
 /// With no `blob`, the tar comes on standard input.
@@ -43,10 +45,19 @@ impl Read for CutShort {
 
 fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
     let mut whiteouts = Vec::new();
+    let mut folders = HashMap::<PathBuf, u64>::new();
     layer.each_entry(archive, |entry| {
         let path = clean_path(&entry.path()?)?;
         let Some(parent) = path.parent() else { return Ok(()) };
         fs_err::create_dir_all(parent)?;
+        if !folders.contains_key(parent) {
+            for implied in parent.ancestors() {
+                folders.entry(implied.to_owned()).or_insert(EPOCH);
+            }
+        }
+        if entry.header().entry_type().is_dir() {
+            folders.insert(path.clone(), entry.header().mtime().unwrap_or(0));
+        }
         match whiteout(&path) {
             Some(whiteout) => whiteouts.push(whiteout),
             None => extract_entry(entry, &path).with_context(|| format!("cannot write /{}", path.display()))?,
@@ -65,7 +76,9 @@ fn extract(layer: &Layer, archive: impl Read) -> Result<()> {
             },
         }
     }
-    Ok(())
+    // Each name that was added has given its folder the real time, which a step would see.
+    folders.retain(|path, _| path.symlink_metadata().is_ok_and(|status| status.is_dir()));
+    folders.iter().try_for_each(|(path, time)| set_time(path, *time))
 }
 
 fn extract_entry(entry: &mut tar::Entry<impl Read>, path: &Path) -> Result<()> {

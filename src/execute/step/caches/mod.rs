@@ -98,6 +98,11 @@ impl<'l, 's, 'a> Lease<'l, 's, 'a> {
         Ok(!lease.caches.is_empty())
     }
 
+    /// Whether an earlier step has left a secret in one of them.
+    pub fn has_a_secret(&self) -> bool {
+        self.caches.iter().any(|(_, folder)| folder.note.has_a_secret)
+    }
+
     pub fn give_to(&self, job: &mut Job) -> Result<()> {
         for (mounted, folder) in &self.caches {
             for target in &mounted.targets {

@@ -12,6 +12,7 @@ use super::note::{Note, Seen};
 use crate::execute::step::setting::Step;
 use crate::format::EPOCH;
 use crate::oci::layer::{Node, Shape};
+use crate::text;
 
 /// For a manifest's step, whose sources are not noted. All that an earlier build left is then older than any file.
 pub fn outdate(cache: &Path) {
@@ -61,7 +62,7 @@ pub fn renewed<'n>(
         .collect())
 }
 
-/// With their sizes and checksums.
+/// With their sizes and checksums. A folder counts too, by its names, as cargo tells from its time that a file is gone.
 fn files_above_base(step: &Step) -> Result<BTreeMap<String, (u64, u32)>> {
     let tree = step.tree_with_mounts()?;
     let first_layer = step.assembly.unshipped.as_ref().map_or(0, |unshipped| unshipped.base.layers.len());
@@ -71,7 +72,13 @@ fn files_above_base(step: &Step) -> Result<BTreeMap<String, (u64, u32)>> {
         // A tree has that sign in the place of any byte that is not UTF-8.
         for (name, node) in folder.children.iter().filter(|(name, _)| !name.contains(char::REPLACEMENT_CHARACTER)) {
             match node.shape {
-                Shape::Folder => folders.push((format!("{start}{name}/"), node)),
+                Shape::Folder => {
+                    if node.origin.0 as usize >= first_layer {
+                        let names = text::join(node.children.keys(), "/");
+                        files.insert(format!("{start}{name}"), (names.len() as u64, crc32fast::hash(names.as_bytes())));
+                    }
+                    folders.push((format!("{start}{name}/"), node));
+                }
                 Shape::File { size, crc, .. }
                     if node.origin.0 as usize >= first_layer && !is_compiled(folder, name) =>
                 {
