@@ -17,8 +17,8 @@ use crate::report::Problem;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The manifests, which are TOML files, or Dockerfiles
-    #[arg(value_name = "MANIFEST", required_unless_present = "upgrade")]
+    /// The manifests, which are TOML files, or Dockerfiles [default: Dockerfile or app.toml, if one has a lock beside it]
+    #[arg(value_name = "MANIFEST")]
     manifests: Vec<PathBuf>,
     /// Where to write the lock [default: NAME.lock, in lockfiles/ or beside the manifest]
     #[arg(short, long, value_name = "LOCK")]
@@ -46,8 +46,11 @@ impl Arguments {
         }) {
             manifests.insert(0, std::mem::take(taken).into());
         }
+        if manifests.is_empty() {
+            manifests.extend(locked_here());
+        }
         if manifests.is_empty() || manifests.iter().any(|path| place::is_lock(path)) {
-            bail!(Problem::usage("`lock` needs a manifest, such as app.toml"));
+            bail!(Problem::usage("`lock` needs a Dockerfile or a manifest, such as app.toml"));
         }
         if manifests.len() > 1 && self.output.is_some() {
             bail!(Problem::usage("--output names one lock, so it takes one manifest"));
@@ -73,6 +76,13 @@ impl Arguments {
             json!({"lock": project.path().to_string_lossy(), "changed": changed, "changes": changes, "kept-by-nobody": kept_by_nobody}),
         )
     }
+}
+
+/// So that a hint such as `mlimg lock --upgrade NAME` works as it is printed.
+fn locked_here() -> Option<PathBuf> {
+    let usual = [("Dockerfile", "Dockerfile.lock"), ("app.toml", "app.lock")];
+    let mut locked = usual.into_iter().filter(|(file, lock)| Path::new(file).is_file() && Path::new(lock).is_file());
+    locked.next().filter(|_| locked.next().is_none()).map(|(file, _)| file.into())
 }
 
 pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> Result<u8> {

@@ -35,6 +35,7 @@ key! {
         top: Digest,
         pins: Option<&'a [StepPin]>,
         since: Option<SystemTime>,
+        limits: Option<Digest>,
     }
 }
 key! {
@@ -191,6 +192,7 @@ impl PinnedDockerfile {
         let has_secrets = |operation: &Operation| matches!(operation, Operation::Run(run) if !run.secrets.is_empty());
         let key = ImageOfGraph {
             since: machine.store.recall(&latest_rerun()).filter(|_| self.lock.is_none()),
+            limits: self.lock.is_none().then(|| machine.grants.digest_of_limits()),
             format: Format::NEWEST.key(),
             top: lowered.graph[lowered.top].identity,
             pins: self.lock.as_ref().map(|_| self.steps.as_slice()),

@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::sandbox::{Limit, Resource};
+use crate::platform::store::Digest;
 use crate::report::Problem;
 
 /// As in BuildKit.
@@ -77,6 +78,11 @@ impl Grants {
     pub fn secret(&self, name: &str, variables: &BTreeSet<String>) -> Option<Vec<u8>> {
         let from_variable = || std::env::var_os(name).filter(|_| variables.contains(name));
         self.secrets.get(name).cloned().or_else(|| from_variable().map(OsStringExt::into_vec))
+    }
+
+    /// With no lock, a step runs again after a change to these, as in Docker.
+    pub fn digest_of_limits(&self) -> Digest {
+        Digest::of(format!("{:?} {:?}", self.limits, self.shared_memory))
     }
 
     /// Where the proxy finds the `hosts`.

@@ -122,3 +122,44 @@ fn a_base_cannot_give_its_bytecode_to_another_by_its_own_account() {
     assert_ne!(bytecode(&project.path("lying")), bytecode(&DEBIAN.folder));
     assert_eq!(project.inside("python3 -c 'import deceived; print(deceived.VERSION)'"), "1");
 }
+
+#[test]
+fn a_step_sees_no_folder_with_the_time_at_which_it_was_unpacked() {
+    need!("busybox");
+    let mut project = Project::on_busybox();
+    project.write("src/inner/a", "a");
+    project.dockerfile(
+        "COPY src /app/src\nRUN mkdir -p /made/inner && rm /app/src/inner/a\nCOPY src /other/src
+RUN times=$(stat -c %Y / /bin /tmp /app /app/src /made /other/src/inner) && echo $times >/times",
+    );
+    let digest = project.mlimg("build Dockerfile").ok();
+    let times = project.inside("cat /times");
+    assert!(times.starts_with("946684800 "), "{times}");
+    project.empty_the_store();
+    assert_eq!(project.mlimg("build Dockerfile --locked").ok(), digest);
+}
+
+#[test]
+fn a_locked_build_says_when_an_edit_has_left_a_step_unproven() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    project.write("code", "1");
+    project.dockerfile("COPY code /\nRUN cp /code /copy\nRUN head -c 9 /dev/urandom >/seed");
+    project.mlimg("lock Dockerfile").ok();
+    project.write("code", "2");
+    project.mlimg("build Dockerfile --locked").exits(0).says(&["nothing checks its files", "gets another digest"]);
+    project.mlimg("lock").ok();
+    let proven = project.mlimg("build Dockerfile --locked").exits(0);
+    assert!(!proven.stderr.contains("since it was locked"), "{}", proven.stderr);
+}
+
+#[test]
+fn with_no_lock_another_limit_runs_a_step_again() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    project.dockerfile("RUN ulimit -n >/limit");
+    for limit in ["100", "200"] {
+        project.mlimg(&format!("buildx build --ulimit nofile={limit} -o out .")).ok();
+        assert_eq!(project.read("out/limit").trim(), limit);
+    }
+}

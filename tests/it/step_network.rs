@@ -115,3 +115,44 @@ fn replies_arrive_as_they_were_sent_but_a_token_service_is_kept_without_its_toke
     );
     assert_eq!(project.shell("grep -rl madeUp Dockerfile.lock store || :").ok(), "");
 }
+
+#[test]
+fn a_header_that_a_step_chooses_is_part_of_its_request() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    let _web = web(&project, |request| Response::new(200, request.header("x-edition")));
+    let ask = |edition: &str| {
+        format!("wget -qO- --header \"X-Edition: {edition}\" --header \"X-Request-Id: $RANDOM\" web.test/ >>/out")
+    };
+    project.dockerfile(&format!("ARG LAST=b\nRUN {}; {}", ask("a"), ask("$LAST")));
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /out"), "ab");
+    project.mlimg("build Dockerfile --build-arg LAST=c --locked").exits(2).says(&["the lock is stale"]);
+    project.mlimg("build Dockerfile --build-arg LAST=c").ok();
+    assert_eq!(project.inside("cat /out"), "ac");
+}
+
+#[test]
+fn answers_that_a_lock_cannot_tell_apart_are_refused_and_need_no_lock() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    let count = AtomicUsize::new(0);
+    let _web = web(&project, move |request| match request.path.as_str() {
+        "/who" => Response::new(200, request.header("authorization")),
+        "/next" => Response::new(200, (count.fetch_add(1, Ordering::Relaxed) % 2).to_string()),
+        _ => Response::new(200, "same"),
+    });
+    let twice = |request: &str| project.dockerfile(&format!("RUN for it in a b; do wget -qO- {request}; done >/out"));
+    for (request, out) in [("--header Authorization:$it web.test/who", "ab"), ("--post-data x web.test/next", "01")] {
+        twice(request);
+        project.mlimg("build Dockerfile").exits(1).says(&["different answers", "a step of its own"]);
+        project.mlimg("build Dockerfile --no-lock").ok();
+        assert_eq!(project.inside("cat /out"), out);
+    }
+    twice("web.test/next");
+    project.mlimg("build Dockerfile --no-lock").ok();
+    assert_eq!(project.inside("cat /out"), "01");
+    twice("--header Authorization:$it web.test/same");
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /out"), "samesame");
+}

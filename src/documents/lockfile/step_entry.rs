@@ -55,6 +55,8 @@ struct ResponseLine {
     #[serde(default, skip_serializing_if = "is_default")]
     login: bool,
     request_body: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    request_headers: Option<Digest>,
     status: Option<u16>,
     #[serde(default, serialize_with = "crate::platform::store::bare_digest_if_any")]
     sha256: Option<Digest>,
@@ -65,7 +67,7 @@ struct ResponseLine {
 
 impl From<&Response> for ResponseLine {
     fn from(response: &Response) -> Self {
-        let Asked { url, method, accept, git_protocol, login, body } = response.request.clone();
+        let Asked { url, method, accept, git_protocol, login, body, headers } = response.request.clone();
         Self {
             url,
             method: Some(method).filter(|method| method != "GET"),
@@ -73,6 +75,7 @@ impl From<&Response> for ResponseLine {
             git_protocol,
             login,
             request_body: body,
+            request_headers: headers,
             status: Some(response.status).filter(|status| *status != 200),
             sha256: response.sha256,
             size: response.size,
@@ -83,10 +86,16 @@ impl From<&Response> for ResponseLine {
 
 impl From<ResponseLine> for Response {
     fn from(line: ResponseLine) -> Self {
-        let ResponseLine { url, method, accept, git_protocol, login, request_body, status, sha256, size, headers } =
-            line;
-        let request =
-            Asked { url, method: method.unwrap_or("GET".into()), accept, git_protocol, login, body: request_body };
+        let request = Asked {
+            url: line.url,
+            method: line.method.unwrap_or("GET".into()),
+            accept: line.accept,
+            git_protocol: line.git_protocol,
+            login: line.login,
+            body: line.request_body,
+            headers: line.request_headers,
+        };
+        let ResponseLine { status, sha256, size, headers, .. } = line;
         Self { sha256, size, headers, ..Self::empty(request, status.unwrap_or(200)) }
     }
 }

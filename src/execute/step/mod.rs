@@ -81,7 +81,7 @@ pub fn fill_caches(given: &Given, run: &Run, setting: Setting) -> Result<()> {
     let needs_secrets = report.recording.proof.is_none_or(|proof| proof.needs_secrets);
     let secrets = if needs_secrets { step.real_secrets()? } else { step.stand_ins() };
     if let Network::Open = setting.options.network {
-        return step.run_from(&step.tape(Mode::Recording, &[], &secrets), &secrets).map(drop);
+        return step.run_from(&step.tape(Mode::Relaying, &[], &secrets), &secrets).map(drop);
     }
     step.replay(&report.recording.responses, &secrets).map(drop)
 }

@@ -59,7 +59,7 @@ fn beside_lists(mut paths: BTreeSet<String>) -> BTreeSet<String> {
 
 fn compare(step: &Step, responses: &[Response], first: &FirstRun, real: &Secrets) -> Result<Recording> {
     let store = step.assembly.machine.store;
-    tracing::info!("Runs {} again, from what the lock will have", step.title());
+    tracing::info!("Checking that {} gives the same files from the lock alone", step.title());
     let original = Files::of(store, first.layer)?;
     let is_as_before =
         |result: &StepResult| Ok(beside_lists(Files::of(store, result.layer)?.differing_from(&original)).is_empty());

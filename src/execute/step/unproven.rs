@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::setting::{Setback, Step};
 use super::{preflight, proof};
 use crate::execute::assembly::{StepReport, StepResult};
-use crate::execute::options::EarlierResults;
+use crate::execute::options::{EarlierResults, Network};
 use crate::execute::script::LAST_LINES;
 use crate::graph::{Pins, Recording};
 use crate::inputs::record::{self, Asked, Mode, Response, Secrets};
@@ -25,7 +25,7 @@ key! {
     struct WithAnySecrets<'a>: "step" => Replayed { step: Digest, known: &'a [Response] }
 }
 key! {
-    struct WithoutLock: "step" => Ran { format: String, step: Digest, secrets: Digest }
+    struct WithoutLock: "step" => Ran { format: String, step: Digest, secrets: Digest, limits: Digest }
 }
 key! {
     struct FirstRun<'a>: "recording" => Ran { attempt: Digest, step: Digest, known: &'a [Response], secrets: Digest }
@@ -113,19 +113,45 @@ fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Re
     let result = step.run_from(&tape, secrets);
     if let Some(request) = tape.first_unknown() {
         let problem = Problem::stale(format!("the lock is stale: {} asks for {request}, which it lacks", step.title()));
-        let name = &step.site.step;
-        bail!(problem.hint(format!("run `mlimg lock` with the same flags; for a manifest, add `--upgrade {name}`")));
+        bail!(problem.hint(match step.assembly.unshipped {
+            Some(_) => "run `mlimg lock Dockerfile`, with the flags of this build".to_owned(),
+            None => format!("run `mlimg lock MANIFEST --upgrade {}`", step.site.step),
+        }));
     }
-    let ran = Ran { result: result?, responses: tape.responses() };
+    let responses = tape.responses();
+    let explain = |error: anyhow::Error| {
+        if responses.iter().all(|response| response.page().is_none()) {
+            return error;
+        }
+        let hint = "its indexes offered only what the lock pins; if a requirement has changed, run `mlimg lock`";
+        Problem::of(&error).hint(hint).into()
+    };
+    let ran = Ran { result: result.map_err(explain)?, responses };
     step.tell_of_replay(&ran.responses);
+    if step.site.pins.is_some() && matches!(step.setting.options.network, Network::Closed) {
+        tell_of_missing_proof(step, pins);
+    }
     Ok(ran)
+}
+
+fn tell_of_missing_proof(step: &Step, pins: &Pins) {
+    let title = step.title();
+    if pins.own.random.is_some() || pins.own.kept.is_some() {
+        tracing::warn!(
+            "{title} writes other files on each run, and its inputs have changed since it was locked, \
+             so another machine gets another digest until you lock again"
+        );
+    } else {
+        tracing::info!("The inputs of {title} have changed since it was locked, so nothing checks its files");
+    }
 }
 
 pub fn without_lock(step: &Step) -> Result<StepReport> {
     let machine = step.assembly.machine;
     let secrets = step.real_secrets()?;
-    let key = WithoutLock { format: step.assembly.format.key(), step: step.key, secrets: secrets.digest()? };
-    let run = || with_network(step, Mode::Recording, &[], &secrets).map_err(|failure| failure.error);
+    let limits = machine.grants.digest_of_limits();
+    let key = WithoutLock { format: step.assembly.format.key(), step: step.key, secrets: secrets.digest()?, limits };
+    let run = || with_network(step, Mode::Relaying, &[], &secrets).map_err(|failure| failure.error);
     let ran = machine.store.memoize(&key, |ran| step.takes(&ran.result), run)?;
     if step.is_rerun {
         // Its servers may have sent something newer, which is why one runs it again.

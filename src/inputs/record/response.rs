@@ -6,9 +6,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::git;
 use super::secrets::{STAND_IN_START, Secrets};
 use super::wire::Request;
+use super::{git, headers};
 use crate::format::Format;
 use crate::packages::apt::InSnapshot;
 use crate::packages::source;
@@ -45,6 +45,9 @@ pub struct Asked {
     #[serde(default, skip_serializing_if = "is_default")]
     pub login: bool,
     pub body: Option<Digest>,
+    /// Of the [headers that the step has chosen](headers::chosen).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -74,7 +77,15 @@ pub enum Made {
 
 impl Asked {
     pub fn get(url: &str) -> Self {
-        Self { url: url.to_owned(), method: "GET".into(), accept: None, git_protocol: None, login: false, body: None }
+        Self {
+            url: url.to_owned(),
+            method: "GET".into(),
+            accept: None,
+            git_protocol: None,
+            login: false,
+            body: None,
+            headers: None,
+        }
     }
 
     /// The request of a page's form in JSON, where it has two.
@@ -91,6 +102,7 @@ impl Asked {
             _ => Vec::new(),
         }
     }
+
     pub fn of(request: &Request, url: &Url, secrets: &Secrets, format: Format) -> Self {
         let body = match str::from_utf8(&request.body) {
             Ok(text) if format.records_unnoticed && url.path().ends_with("/objects/batch") => {
@@ -107,6 +119,7 @@ impl Asked {
             git_protocol: header("git-protocol"),
             login: request.header("authorization").is_some(),
             body: (!request.body.is_empty()).then_some(body),
+            headers: headers::chosen(&request.headers, secrets).filter(|_| format.records_unnoticed),
         }
     }
 

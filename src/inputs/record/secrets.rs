@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::machine::sandbox::Forbidden;
@@ -14,6 +14,8 @@ pub const STAND_IN_START: &str = "mlimg-secret-";
 const SHORTEST_HIDDEN: usize = 4;
 /// A shorter one would be found in all kinds of file. The replay finds its stand-in instead.
 const SHORTEST_SEARCHED: usize = 8;
+/// Linux starts no program that has a longer one.
+const LONGEST_VARIABLE: usize = 127 << 10;
 
 pub fn stand_in(name: &str) -> String {
     format!("{STAND_IN_START}{name}-stand-in")
@@ -77,6 +79,11 @@ impl Secrets {
         for (name, value) in self.values.iter().filter(|(name, _)| text.contains(&stand_in(name))) {
             let value = str::from_utf8(value).ok().filter(|value| !value.contains('\0'));
             let value = value.with_context(|| format!("the secret {name} is no text, so no variable can hold it"))?;
+            ensure!(
+                value.len() <= LONGEST_VARIABLE,
+                "the secret {name} has more than the {} KiB that a variable can hold; mount it as a file",
+                LONGEST_VARIABLE >> 10
+            );
             // Within a longer text, the stand-in of a URL is that of its password.
             let password = Login::in_url(value).filter(|_| text != stand_in(name));
             filled = filled.replace(&stand_in(name), password.as_ref().map_or(value, Login::secret));

@@ -137,7 +137,7 @@ impl Proxy<'_, '_> {
         let problem = Problem::failed(format!("it connected to port {port} of another machine, and not for HTTP"));
         self.tape.refuse(
             problem
-                .hint("only HTTP and HTTPS can be recorded; use an https:// address, or for git `RUN --mount=type=ssh`")
+                .hint("only HTTP and HTTPS can be recorded; use an https:// address, or for git `RUN --mount=type=ssh` with git@HOST:PATH or ssh://")
                 .into(),
         );
     }

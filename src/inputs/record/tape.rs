@@ -12,8 +12,10 @@ use url::Url;
 
 use super::arrival::{Arrival, End, Start};
 use super::bodies::Fetcher;
+use super::headers;
 use super::patience::{Abandoned, Patience};
 use super::recorder::Recorder;
+use super::repeats::{Occasion, Repeats, Source};
 use super::response::{Asked, Made, Response, ZSTD, mask_of};
 use super::secrets::{STAND_IN_START, Secrets};
 use super::tokens::Service;
@@ -23,15 +25,12 @@ use crate::format::Format;
 use crate::machine::Machine;
 use crate::machine::sandbox::HostPorts;
 use crate::platform::held;
-use crate::platform::http::server::Responder;
+use crate::platform::http::{self, server::Responder};
 use crate::platform::store::Digest;
 use crate::report::Problem;
 use crate::text;
 
-/// A step that asks more often than this for one small response is waiting for it to change.
-const REPEATS_OF_POLLING: u32 = 5;
-const LARGEST_POLLED: u64 = 1 << 20;
-/// In a replay nothing changes, so such a step would never end.
+/// In a replay nothing changes, so a step that waits for that would never end.
 const MOST_REPEATS: u32 = 1000;
 
 /// Without it, conda's clients ask for the channel's whole list, which mlimg can cut.
@@ -39,16 +38,12 @@ const INDEX_OF_SHARDS: &str = "/repodata_shards.msgpack.zst";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
+    /// For a build that has no lock.
+    Relaying,
     Recording,
     /// The same, for a lock that will have its indexes cut.
     Discovering,
     Replaying,
-}
-
-#[derive(Clone)]
-enum Source {
-    Known(Box<Response>),
-    Server(Arc<Arrival>),
 }
 
 pub struct Tape<'a> {
@@ -57,8 +52,7 @@ pub struct Tape<'a> {
     pub mode: Mode,
     format: Format,
     known: BTreeMap<Asked, &'a Response>,
-    /// Where each request was last answered from, and how often it was made.
-    asked: Mutex<BTreeMap<Asked, (Source, u32)>>,
+    asked: Mutex<BTreeMap<Asked, Repeats>>,
     /// Whether a known response was used, and none was found to have changed on its server.
     may_be_outdated: AtomicBool,
     /// The first thing that fails the step, however its program takes it.
@@ -118,7 +112,7 @@ impl<'a> Tape<'a> {
 
     /// Sorted by request. Of one that was made again, the last answer counts.
     pub fn responses(&self) -> Vec<Response> {
-        let response = |(source, _): &(Source, u32)| match source {
+        let response = |repeats: &Repeats| match &repeats.source {
             Source::Known(response) => Some(Response::clone(response)),
             Source::Server(arrival) => match arrival.end()? {
                 End::Recorded(response) | End::RecordedWithout(response, _) => Some(response),
@@ -152,16 +146,23 @@ impl<'a> Tape<'a> {
     /// What fails the step in place of its own `result`.
     pub fn verdict<T>(&self, result: &Result<T>) -> Option<anyhow::Error> {
         held(&self.refusal).take().or_else(|| {
-            let outage = self.outage(result.is_ok())?;
+            let problem = self.outage(result.is_ok()).or_else(|| self.ambiguity())?;
             self.may_be_outdated.store(false, Ordering::Relaxed);
-            Some(outage.into())
+            Some(problem.into())
         })
+    }
+
+    fn ambiguity(&self) -> Option<Problem> {
+        let all = held(&self.asked);
+        let (asked, _) = all.iter().find(|(_, repeats)| self.mode != Mode::Relaying && repeats.is_ambiguous())?;
+        let problem = Problem::failed(format!("it got different answers to {asked}, and a lock can hold only one"));
+        Some(problem.hint("make each of those requests in a step of its own, or add a query that tells them apart"))
     }
 
     /// A request whose last try got no whole answer. What the step made of that would be in the image for good.
     fn outage(&self, has_succeeded: bool) -> Option<Problem> {
-        held(&self.asked).iter().find_map(|(asked, (source, _))| {
-            let Source::Server(arrival) = source else { return None };
+        held(&self.asked).iter().find_map(|(asked, repeats)| {
+            let Source::Server(arrival) = &repeats.source else { return None };
             let End::Failed(cause, _) = arrival.end()? else { return None };
             // A step that fails takes its requests with it.
             if !has_succeeded && cause == Abandoned.to_string() {
@@ -219,27 +220,34 @@ impl<'a> Tape<'a> {
         url: &Url,
         asked: Asked,
     ) -> Result<Source> {
+        let occasion = Occasion {
+            credentials: headers::credentials(&request.headers),
+            only_reads: http::only_reads(&request.method, url),
+            is_for_a_range: request.header("range").is_some(),
+        };
+        let anew = || {
+            if self.mode == Mode::Discovering && url.path().ends_with(INDEX_OF_SHARDS) {
+                return Ok(Source::Known(Response::empty(asked.clone(), 404).into()));
+            }
+            self.record(scope, request, url, asked.clone()).map(Source::Server)
+        };
         let mut all = held(&self.asked);
-        let (earlier, count) = all.get(&asked).cloned().map_or((None, 1), |(source, count)| (Some(source), count + 1));
-        let usable = match (earlier, self.mode) {
-            (None, _) => self.known(&asked).map(|response| Source::Known(response.into())),
-            (Some(_), Mode::Replaying) if count > MOST_REPEATS => {
+        let Some(repeats) = all.get_mut(&asked) else {
+            let source = self.known(&asked).map_or_else(anew, |response| Ok(Source::Known(response.into())))?;
+            all.insert(asked, Repeats::first(source.clone(), occasion));
+            return Ok(source);
+        };
+        repeats.count += 1;
+        if self.mode == Mode::Replaying {
+            if repeats.count > MOST_REPEATS {
                 let problem =
                     Problem::failed(format!("it asked {MOST_REPEATS} times for {asked}, which cannot change"));
                 bail!(problem.hint("record it anew with `mlimg lock --upgrade`"));
             }
-            (Some(source), Mode::Replaying) => Some(source),
-            (Some(source), _) => Some(source).filter(|source| !is_worth_asking_again(source, count)),
-        };
-        let source = match usable {
-            Some(source) => source,
-            None if self.mode == Mode::Discovering && url.path().ends_with(INDEX_OF_SHARDS) => {
-                Source::Known(Response::empty(asked.clone(), 404).into())
-            }
-            None => Source::Server(self.record(scope, request, url, asked.clone())?),
-        };
-        all.insert(asked, (source.clone(), count));
-        Ok(source)
+        } else if repeats.is_worth_asking_again(occasion, self.mode != Mode::Relaying) {
+            repeats.answer_from(anew()?, occasion);
+        }
+        Ok(repeats.source.clone())
     }
 
     fn known(&self, asked: &Asked) -> Option<Response> {
@@ -341,20 +349,5 @@ impl<'a> Tape<'a> {
             body.seek(SeekFrom::Start(start))?;
             Ok(body)
         })
-    }
-}
-
-/// While recording, for a request that is made for the `count`th time.
-fn is_worth_asking_again(source: &Source, count: u32) -> bool {
-    let is_polled = |response: &Response| count > REPEATS_OF_POLLING && response.size < Some(LARGEST_POLLED);
-    match source {
-        Source::Known(response) => response.made.is_none() && is_polled(response),
-        Source::Server(arrival) => match arrival.end() {
-            None => false,
-            Some(End::Failed(..)) => true,
-            Some(End::Recorded(response) | End::RecordedWithout(response, _)) => {
-                response.status >= 400 || is_polled(&response)
-            }
-        },
     }
 }

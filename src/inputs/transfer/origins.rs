@@ -56,7 +56,9 @@ pub fn pack_context(transfer: &Transfer, folder: &Path, format: Format, output: 
         if path == Path::new(".git/index") {
             static SAID: std::sync::Once = std::sync::Once::new();
             let advice = "add it to .dockerignore unless the build needs it";
-            SAID.call_once(|| tracing::warn!(".git is copied, so no other clone gives the same image; {advice}"));
+            SAID.call_once(|| {
+                tracing::warn!(".git is taken in, and an image that has it differs with each clone; {advice}")
+            });
         }
         entry.mode = match entry.kind {
             // The context's own mode does not reach the image.
