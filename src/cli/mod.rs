@@ -106,7 +106,7 @@ struct Options {
     /// Also show requests, and the output of dpkg and other tools
     #[arg(long, global = true, conflicts_with = "quiet")]
     verbose: bool,
-    /// How many stages and layers to work on at once [default: the number of CPUs]
+    /// How many stages and layers to work on at once, and a step's $MLIMG_JOBS [default: the number of CPUs]
     #[arg(short, long, global = true, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 }
@@ -152,6 +152,10 @@ pub fn main() -> ExitCode {
             screen::say(error.to_string().trim_end());
             if has_dockers_flags() {
                 screen::say("hint: `mlimg buildx build` takes these flags as Docker does");
+            }
+            if std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
+                let message = text::redact(error.to_string().lines().next().unwrap_or_default());
+                print(json!({"error": message.trim_start_matches("error: "), "hint": null, "exit-code": 2}));
             }
             return ExitCode::from(2);
         }

@@ -244,4 +244,18 @@ fn mlimgs_own_build_takes_labels_and_says_where_dockers_flags_go() {
     project.write("compose.yaml", "services: {}");
     project.mlimg("build compose.yaml").exits(2).says(&["mlimg buildx bake -f compose.yaml"]);
     project.mlimg("buildx build --cgroup-parent a .").exits(2).says(&["cannot honour --cgroup-parent"]);
+    project.mlimg("buildx build -m 4g .").exits(2).says(&["cannot honour --memory"]);
+}
+
+#[test]
+fn a_script_may_look_at_the_cache_and_prune_it() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    project.dockerfile("RUN touch /made");
+    project.mlimg("buildx build -o type=cacheonly .").ok();
+    assert!(project.mlimg("buildx du").ok().contains("unpacked layers"));
+    assert_eq!(project.mlimg("buildx prune -f --filter until=24h").ok(), "Removed 0 B");
+    project.mlimg("buildx prune --filter type=regular").exits(2).says(&["until=48h"]);
+    assert_ne!(project.mlimg("buildx prune -af").ok(), "Removed 0 B");
+    assert_eq!(project.shell("ls store/logs").ok(), "");
 }

@@ -56,15 +56,16 @@ services:
 "
     );
     project.write("compose.yaml", compose);
+    // Listing the engine's images fails now and then, while another test removes one.
+    let tidy_up = "trap 'docker compose down --rmi all >&2 || :' EXIT";
     let script = format!(
         "$MLIMG buildx install; ln -s {COMPOSE} docker/cli-plugins/
-        trap 'docker compose down --rmi all >&2' EXIT
+        {tidy_up}
         docker compose build; docker compose up --build --no-log-prefix"
     );
     let output = project.shell(&script).ok();
     contains(&output, &["\nserved\n", "after-served\n", "lock.toml"]);
 
     project.write("worker/Dockerfile", "FROM below\nRUN echo the-cause-$((1 + 1)); false");
-    let failing = "trap 'docker compose down --rmi all' EXIT; docker compose build";
-    project.shell(failing).exits(1).says(&["the-cause-2"]);
+    project.shell(&format!("{tidy_up}; docker compose build")).exits(1).says(&["the-cause-2"]);
 }

@@ -57,6 +57,8 @@ fn errors_are_json_when_asked() {
     let project = Project::new();
     let error: serde_json::Value = serde_json::from_str(&project.mlimg("verify --json").exits(2).stdout).unwrap();
     assert_eq!((&error["error"], &error["exit-code"]), (&"no image has been built from this folder".into(), &2.into()));
+    let error: serde_json::Value = serde_json::from_str(&project.mlimg("--json build --zz").exits(2).stdout).unwrap();
+    assert!(error["error"].as_str().unwrap().contains("--zz"));
 }
 
 #[test]

@@ -87,6 +87,8 @@ pub struct Arguments {
     cgroup_parent: Option<String>,
     #[arg(long, hide = true)]
     squash: bool,
+    #[arg(short, long, hide = true, aliases = ["memory-swap", "cpu-shares", "cpu-period", "cpu-quota", "cpuset-cpus", "cpuset-mems"])]
+    memory: Vec<String>,
     // buildx takes these from Docker's first builder, and does nothing with them.
     #[arg(long, hide = true, aliases = ["force-rm", "compress"], num_args = 0..=1, require_equals = true, default_missing_value = "")]
     rm: Option<String>,
@@ -107,6 +109,7 @@ impl Arguments {
         let common = &self.common;
         common.refuse_what_mlimg_lacks()?;
         refuse([("--cgroup-parent", self.cgroup_parent.is_some()), ("--squash", self.squash)])?;
+        refuse([("--memory and the --cpu flags", !self.memory.is_empty())])?;
         let hosts =
             self.add_host.iter().map(|flag| flag.split_once('=').or(flag.split_once(':')).unwrap_or((flag, "")));
         let usual_platform = std::env::var("DOCKER_DEFAULT_PLATFORM").ok().filter(|_| self.platform.is_empty());
@@ -159,6 +162,10 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<()> {
     arguments.iidfile.iter().try_for_each(|path| files::write(path, &id))?;
     if options.quiet || arguments.common.progress.style() == Some(Style::Quiet) {
         print(id);
+    } else if let Some(digest) =
+        outcome.metadata.get("containerimage.digest").and_then(|it| it.as_str()).filter(|digest| *digest != id)
+    {
+        tracing::info!("Built {digest}, whose ID in Docker is {id}");
     } else {
         tracing::info!("Built {id}");
     }

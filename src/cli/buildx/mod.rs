@@ -6,11 +6,11 @@ mod common;
 mod imagetools;
 pub mod plugin;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::cli::screen::Style;
-use crate::cli::{Options, print};
+use crate::cli::{Needs, Options, cache, print, with_machine};
 use crate::commands::buildx::install;
 use crate::oci::image::Platform;
 
@@ -45,6 +45,20 @@ enum Action {
     Install,
     /// Put back what was there before `install`
     Uninstall,
+    /// The same as `mlimg cache info`
+    Du,
+    /// The same as `mlimg cache prune --keep-days 0`, which leaves what no build could make again
+    Prune {
+        /// Has no effect, as nothing is asked
+        #[arg(short, long)]
+        force: bool,
+        /// Has no effect
+        #[arg(short, long)]
+        all: bool,
+        /// Keep what is younger, such as until=48h, in whole days
+        #[arg(long, value_name = "until=HOURS", value_parser = days_of_filter)]
+        filter: Option<u16>,
+    },
     /// Print the version of buildx whose flags this takes
     Version,
     /// Describe this machine as buildx describes a builder
@@ -59,6 +73,16 @@ enum Action {
 struct Ignored {
     #[arg(trailing_var_arg = true, allow_hyphen_values = true, hide = true)]
     words: Vec<String>,
+}
+
+fn days_of_filter(filter: &str) -> Result<u16> {
+    let hours = filter.strip_prefix("until=").and_then(|rest| rest.strip_suffix('h')?.parse::<u16>().ok());
+    hours.map(|hours| hours.div_ceil(24)).context("mlimg knows only a filter in hours, such as until=48h")
+}
+
+fn on_the_store(action: &cache::Action, options: &Options) -> Result<()> {
+    let needs = Needs { ignores_store_limit: true, ..Needs::default() };
+    with_machine(options, needs, |machine| cache::execute(machine, action, options)).map(drop)
 }
 
 impl Arguments {
@@ -82,7 +106,15 @@ pub fn execute(arguments: &Arguments, options: &Options) -> Result<u8> {
         Some(Action::Install) => {
             tracing::info!("Docker now builds with mlimg, through {}", install::install()?.display())
         }
-        Some(Action::Uninstall) => install::uninstall()?,
+        Some(Action::Uninstall) => {
+            install::uninstall()?;
+            tracing::info!("Docker builds as it did before");
+        }
+        Some(Action::Du) => on_the_store(&cache::Action::Info, options)?,
+        Some(Action::Prune { filter, .. }) => {
+            let keep_days = filter.unwrap_or(0);
+            on_the_store(&cache::Action::Prune { keep_days, recordings: false, all: false }, options)?
+        }
         Some(Action::Version) => print(format!("mlimg-buildx {} (mlimg {})", plugin::LEVEL, env!("CARGO_PKG_VERSION"))),
         Some(Action::Inspect(_)) => print(format!(
             "Name: {BUILDER}\nDriver: {BUILDER}\n\nNodes:\nName: {BUILDER}0\nEndpoint: local\nStatus: running\nPlatforms: {}",

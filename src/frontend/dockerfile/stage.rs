@@ -69,7 +69,7 @@ impl Evaluated {
     }
 
     pub fn warn_of_unused(&self) {
-        for name in &self.unused_arguments {
+        for name in self.unused_arguments.iter().filter(|name| *name != "BUILDKIT_CONTEXT_KEEP_GIT_DIR") {
             tracing::warn!("the build argument {name} is not used by any ARG of the stages that are built");
         }
         for name in &self.unused_contexts {
