@@ -103,7 +103,7 @@ impl Step<'_, '_> {
         if let Some(access) = access {
             access.give_to(&mut job, format, tree);
             let mark = access.certificate.mark().into();
-            capture.forbidden.push(Forbidden { bytes: mark, what: "the proxy's certificate".into() });
+            capture.forbidden.push(Forbidden { bytes: mark, what: Forbidden::CERTIFICATE.into() });
             capture.authority = Some(access.certificate.clone());
         }
         let files_of_proxy = Vec::from_iter(access.iter().flat_map(|access| access.files()));

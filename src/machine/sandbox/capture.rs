@@ -110,8 +110,9 @@ fn check(capture: &Capture, entry: &Entry, real: &Path) -> Result<Content> {
     if authority.is_own_file(&bytes) {
         return Ok(Content::Absent);
     }
-    if verdict.is_ok() {
-        return Ok(Content::AsItIs);
+    // An archive or a program states where its parts are, so nothing can be cut out of one.
+    if verdict.is_ok() || bytes.contains(&0) {
+        return verdict.map(|()| Content::AsItIs);
     }
     let plain = authority.taken_out_of(bytes);
     refuse_any_in(&mut plain.as_slice())?;

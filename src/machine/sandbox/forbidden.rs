@@ -19,6 +19,8 @@ pub struct Forbidden {
 }
 
 impl Forbidden {
+    pub const CERTIFICATE: &str = "the proxy's certificate";
+
     /// The first of `all` that `content` has.
     pub fn first_in(all: &[Self], mut content: impl Read) -> Result<Option<&Self>> {
         let Some(longest) = all.iter().map(|one| one.bytes.len()).max() else { return Ok(None) };
@@ -35,6 +37,8 @@ impl Forbidden {
     pub fn refusal(&self, place: &str) -> Problem {
         let hint = if Path::new(place).iter().any(|part| part == ".git") {
             "a clone keeps its address: give it one without the secret, with `git remote set-url`, and remove its logs"
+        } else if self.what == Self::CERTIFICATE {
+            "remove that file in the same step, or make it in a step with no network, such as `RUN --network=none`"
         } else {
             "remove that file in the same step"
         };
