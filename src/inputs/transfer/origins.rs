@@ -177,7 +177,7 @@ pub fn pack_image(
             _ => append(pack, &entry, io::empty())?,
         }
     }
-    for layer in layers.iter().rev() {
+    for (index, layer) in layers.iter().enumerate().rev() {
         if wanted.is_empty() {
             break;
         }
@@ -195,8 +195,9 @@ pub fn pack_image(
             continue;
         }
         let mut here = BTreeMap::<_, Vec<_>>::new();
-        for listed in list(store, layer)? {
-            if let Some(entries) = wanted.remove(&listed.path) {
+        for (position, listed) in (0..).zip(list(store, layer)?) {
+            let real = behind_link(tree, &listed.path, (index as u32, position));
+            if let Some(entries) = wanted.remove(real.as_ref().unwrap_or(&listed.path)) {
                 here.entry(listed.hard_link.unwrap_or(listed.path)).or_default().extend(entries);
             }
         }
@@ -215,7 +216,18 @@ pub fn pack_image(
             bail!("a hard link leads to /{path}, which is not in its layer");
         }
     }
+    if let Some(path) = wanted.keys().next() {
+        bail!(cannot_leave(path.as_ref(), "is in its layer under another name"));
+    }
     Ok(held)
+}
+
+/// Where `tree` has the entry with this `origin`, if its `path` leads through a link.
+fn behind_link(tree: &Tree, path: &str, origin: (u32, u32)) -> Option<String> {
+    if tree.get(path).is_some() {
+        return None;
+    }
+    tree.place(path).ok().filter(|real| tree.get(real).is_some_and(|node| node.origin == origin))
 }
 
 /// One file, which `from` may name.
