@@ -23,7 +23,7 @@ pub struct Arguments {
     /// Where to write the lock [default: NAME.lock, in lockfiles/ or beside the manifest]
     #[arg(short, long, value_name = "LOCK")]
     output: Option<PathBuf>,
-    /// Let go of all earlier pins, or of one: a package, a source, a step, `base` or `format`; may be repeated
+    /// Let go of all earlier pins, or of one: a package, a source, a step, `base`, `format` or a Dockerfile's `proofs`; may be repeated
     #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "")]
     upgrade: Vec<String>,
     /// Write nothing, and exit 1 if the lock is missing or stale

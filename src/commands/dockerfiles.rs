@@ -21,6 +21,9 @@ use crate::platform::files;
 use crate::platform::store::Digest;
 use crate::report::{Change, Problem};
 
+/// For `--upgrade`. It is the name of no pin, so the steps are proven for today's files and nothing moves.
+const PROOFS: &str = "proofs";
+
 pub struct Project {
     dockerfile: Dockerfile,
     /// The lock's.
@@ -265,7 +268,7 @@ impl Project {
         }
         let found = self.pin(machine, &flags, &known, Asking::AsNeeded(upgrade), Format::NEWEST)?;
         let packages = known.steps.iter().flat_map(|pin| pin.recorded.names()).map(str::to_owned);
-        upgrade.warn_of_unknown(found.evaluated.names().chain(packages));
+        upgrade.warn_of_unknown(found.evaluated.names().chain(packages).chain([PROOFS.to_owned()]));
         let build = self.build_of(&found, &flags, lock)?;
         let covers_it = |other: &Build| {
             let has_same_names = occasion == Occasion::Build || other.arguments == build.arguments;
@@ -295,6 +298,7 @@ impl Project {
         let earlier_results = if is_afresh { EarlierResults::Ignored } else { EarlierResults::Taken };
         let discovered = recorder.discover(earlier_results, &new_images)?;
         if !must_write && !discovered.has_changes {
+            recorder.tell_of_missing_proofs(&discovered);
             return Ok(Resolved { pinned, build, pins: None });
         }
         pins.steps = if occasion == Occasion::Outdated {

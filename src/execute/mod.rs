@@ -42,7 +42,7 @@ use given::{Given, Outcome};
 pub use models::{all_shards, fetch_weights, missing_weights};
 pub use options::{EarlierResults, Network, Options};
 pub use source_builds::SourceBuilder;
-pub use step::{Setback, has_kept};
+pub use step::{Setback, has_kept, tell_of_missing_proof};
 pub use transfers::keep_pack;
 
 /// Builds the nodes of graphs. What one run has made, the next does not make again.

@@ -1,9 +1,11 @@
 //! The times, bytecode, caches and odd files that steps see and leave.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use crate::need;
 use crate::support::Project;
 use crate::support::images::{DEBIAN, Files, Layout, busybox};
-use crate::support::servers::{Server, give_names};
+use crate::support::servers::{Response, Server, give_names, web};
 use crate::support::wheels::Wheel;
 
 fn on_debian(body: &str) -> Project {
@@ -140,17 +142,53 @@ RUN times=$(stat -c %Y / /bin /tmp /app /app/src /made /other/src/inner) && echo
 }
 
 #[test]
-fn a_locked_build_says_when_an_edit_has_left_a_step_unproven() {
+fn a_build_says_when_an_edit_has_left_a_step_unproven_and_how_to_prove_it() {
+    need!("busybox");
+    let mut project = Project::on_busybox();
+    let served = AtomicUsize::new(0);
+    let _web = web(&project, move |_| Response::new(200, served.fetch_add(1, Ordering::Relaxed).to_string()));
+    project.write("code", "1");
+    project.dockerfile("COPY code /\nRUN wget -qO /pinned web.test/\nRUN head -c 9 /dev/urandom >/seed");
+    project.mlimg("lock Dockerfile").ok();
+    for (code, flag) in [("2", "--locked"), ("3", "")] {
+        project.write("code", code);
+        let build = project.mlimg(&format!("build Dockerfile {flag}"));
+        build.exits(0).says(&["nothing checks its files", "gets another digest", "--upgrade proofs"]);
+    }
+    project.mlimg("lock --upgrade proofs").ok();
+    let digest = project.mlimg("build Dockerfile --locked").ok();
+    project.empty_the_store();
+    let proven = project.mlimg("build Dockerfile --locked");
+    assert!(!proven.stderr.contains("--upgrade proofs"), "{}", proven.stderr);
+    assert_eq!(proven.ok(), digest);
+    assert_eq!(project.inside("cat /pinned"), "0");
+}
+
+#[test]
+fn the_proxys_authority_is_not_cut_out_of_an_archive() {
     need!("busybox");
     let project = Project::on_busybox();
-    project.write("code", "1");
-    project.dockerfile("COPY code /\nRUN cp /code /copy\nRUN head -c 9 /dev/urandom >/seed");
-    project.mlimg("lock Dockerfile").ok();
-    project.write("code", "2");
-    project.mlimg("build Dockerfile --locked").exits(0).says(&["nothing checks its files", "gets another digest"]);
-    project.mlimg("lock").ok();
-    let proven = project.mlimg("build Dockerfile --locked").exits(0);
-    assert!(!proven.stderr.contains("since it was locked"), "{}", proven.stderr);
+    let bundle = "/etc/ssl/certs/ca-certificates.crt";
+    project.write("bundle", "# No authority.\n");
+    project.dockerfile(&format!("COPY bundle {bundle}\nRUN cp {bundle} /copy"));
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /copy"), "# No authority.");
+    project.dockerfile(&format!("COPY bundle {bundle}\nRUN tar cf /all.tar {bundle}"));
+    project.mlimg("build Dockerfile").exits(1).says(&["/all.tar", "the proxy's certificate", "--network=none"]);
+    project.dockerfile(&format!("COPY bundle {bundle}\nRUN --network=none tar cf /all.tar {bundle}"));
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("tar xOf /all.tar"), "# No authority.");
+}
+
+#[test]
+fn a_file_behind_a_link_of_its_own_layer_is_copied_from_where_it_is() {
+    need!("busybox");
+    let project = Project::new();
+    let upper = Files::new().folder("real", 0o755, 0).link("link", "real").file("link/f", "new");
+    busybox(&project).layer(Files::new().file("real/f", "old")).layer(upper).save();
+    project.dockerfile("COPY --from=oci:base /real /got");
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /real/f /got/f"), "newnew");
 }
 
 #[test]

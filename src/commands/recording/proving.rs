@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::discovery::Discovered;
 use super::{Failure, Recorder};
 use crate::documents::lockfile::pins::StepPin;
-use crate::execute::{Network, Setback};
+use crate::execute::{Network, Setback, tell_of_missing_proof};
 use crate::frontend::dockerfile::for_other_steps;
 use crate::graph::{FirstRun, Pins, Recording};
 use crate::inputs::cut::{Depth, Recorded, served};
@@ -17,6 +17,16 @@ impl Recorder<'_> {
     pub fn unproven(&self, discovered: &Discovered) -> Result<Vec<StepPin>> {
         let found = self.cut(discovered, &vec![Depth::Taken; self.runs.len()])?;
         Ok(self.runs.iter().zip(found).map(|(run, recorded)| StepPin { recorded, ..run.blank.clone() }).collect())
+    }
+
+    /// For a build that leaves the lock as it is.
+    pub fn tell_of_missing_proofs(&self, discovered: &Discovered) {
+        for (run, report) in self.runs.iter().zip(&discovered.reports) {
+            if report.recording.proof.is_none() {
+                let title = format!("the step {}", run.blank.name);
+                tell_of_missing_proof(&title, &self.known.pins_for(&run.blank));
+            }
+        }
     }
 
     pub fn prove(&self, discovered: &Discovered) -> Result<Vec<StepPin>> {

@@ -35,6 +35,7 @@ use crate::platform::held;
 pub use proven::has_kept;
 use setting::Step;
 pub use setting::{Progress, Setback, Setting, Shared};
+pub use unproven::tell_of_missing_proof;
 
 /// For the whole process, as the targets of a bake file are built side by side.
 static IN_FLIGHT: LazyLock<InFlight> = LazyLock::new(InFlight::default);

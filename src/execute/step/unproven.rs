@@ -128,21 +128,22 @@ fn replay(step: &Step, pins: &Pins, known: &[Response], secrets: &Secrets) -> Re
     };
     let ran = Ran { result: result.map_err(explain)?, responses };
     step.tell_of_replay(&ran.responses);
-    if step.site.pins.is_some() && matches!(step.setting.options.network, Network::Closed) {
-        tell_of_missing_proof(step, pins);
+    let is_of_dockerfile = step.assembly.unshipped.is_some();
+    if is_of_dockerfile && step.site.pins.is_some() && matches!(step.setting.options.network, Network::Closed) {
+        tell_of_missing_proof(&step.title(), pins);
     }
     Ok(ran)
 }
 
-fn tell_of_missing_proof(step: &Step, pins: &Pins) {
-    let title = step.title();
+pub fn tell_of_missing_proof(title: &str, pins: &Pins) {
+    let remedy = "`mlimg lock --upgrade proofs`";
     if pins.own.random.is_some() || pins.own.kept.is_some() {
         tracing::warn!(
             "{title} writes other files on each run, and its inputs have changed since it was locked, \
-             so another machine gets another digest until you lock again"
+             so another machine gets another digest until you run {remedy}"
         );
     } else {
-        tracing::info!("The inputs of {title} have changed since it was locked, so nothing checks its files");
+        tracing::info!("The inputs of {title} have changed, so nothing checks its files until you run {remedy}");
     }
 }
 
