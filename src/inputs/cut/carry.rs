@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use memchr::memmem;
-use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::inputs::record::git::protocol::repository_of;
@@ -47,8 +46,8 @@ pub fn is_public(path: &str, content: &[u8], private: &[String]) -> bool {
 
 /// Whether it has an address with a password, a token or a signature.
 fn grants_access(text: &str) -> bool {
-    // A script's password may be a variable, or a place for one such as `%s`.
-    let is_literal = |value: &str| !percent_decode_str(value).any(|letter| b"${%".contains(&letter));
+    // A script's password may be a variable, or a place for one such as `%s`. A parsed address has `%7B` for a brace.
+    let is_literal = |value: &str| !["$", "%7B", "%s", "%("].iter().any(|start| value.starts_with(start));
     let words = text.split(|letter: char| letter.is_whitespace() || "\"'<>".contains(letter));
     words.filter_map(address_in).any(|address| {
         let query = address.split_once('?').map_or("", |(_, query)| query);

@@ -119,11 +119,14 @@ fn a_token_that_only_an_index_has_stays_out() {
 fn nothing_that_grants_access_is_public() {
     let is_public = |path, content: &str| carry::is_public(path, content.as_bytes(), &["an-argument".into()]);
     assert!(is_public("install.sh", "curl https://me:${TOKEN}@h.test/a?token=$TOKEN_OF_THE_USER"));
+    assert!(is_public("fetch.py", "https://me:{token}@h.test https://me:%s@h.test"));
     assert!(is_public("repo.key", "BEGIN PGP PUBLIC KEY BLOCK"));
     let private = [
         "BEGIN EC PRIVATE KEY",
         "https://me:pw@h.test",
         "https://me:p%40w@h.test",
+        "https://me:pa$$w@h.test",
+        "https://me:%24pw%25@h.test",
         "DATABASE_URL=postgresql+psycopg://me:pw@db/app",
         "href=http://h.test/?a=1&amp;sig=0123456789abcdef",
         "an-argument",
