@@ -154,8 +154,9 @@ pub fn main() -> ExitCode {
                 screen::say("hint: `mlimg buildx build` takes these flags as Docker does");
             }
             if std::env::args_os().take_while(|word| word != "--").any(|word| word == "--json") {
-                let message = text::redact(error.to_string().lines().next().unwrap_or_default());
-                print(json!({"error": message.trim_start_matches("error: "), "hint": null, "exit-code": 2}));
+                let text = error.to_string();
+                let first_line = text.lines().next().unwrap_or_default();
+                print(as_json(&Problem::usage(first_line.trim_start_matches("error: "))));
             }
             return ExitCode::from(2);
         }
@@ -181,13 +182,16 @@ pub fn main() -> ExitCode {
 
 /// Shows an error, and returns it for `--json`.
 fn report(error: &anyhow::Error) -> serde_json::Value {
-    let Problem { exit_code, message, hint, .. } = Problem::of(error);
-    let message = text::redact(&message);
-    screen::say(&format!("error: {message}"));
-    if let Some(hint) = &hint {
+    let problem = Problem::of(error);
+    screen::say(&format!("error: {}", text::redact(&problem.message)));
+    if let Some(hint) = &problem.hint {
         screen::say(&format!("hint: {}", hint.replace('\n', "\n    ")));
     }
-    json!({"error": message, "hint": hint, "exit-code": exit_code})
+    as_json(&problem)
+}
+
+fn as_json(problem: &Problem) -> serde_json::Value {
+    json!({"error": text::redact(&problem.message), "hint": problem.hint, "exit-code": problem.exit_code})
 }
 
 /// What a command's machine is to be like.
