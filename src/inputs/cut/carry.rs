@@ -19,6 +19,8 @@ const LARGEST_SUM: u64 = 1 << 20;
 /// A shorter value of a build argument would be found in all kinds of file.
 const SHORTEST_PRIVATE: usize = 8;
 const SHORTEST_TOKEN: usize = 16;
+/// Each is read to the word's end, so the time for all would grow with the square of its length.
+const MOST_ADDRESSES_OF_A_WORD: usize = 100;
 
 const KEY_MARKS: [&str; 4] = ["PRIVATE KEY", "private-key", "PuTTY-User-Key-File", "AGE-SECRET-KEY-"];
 const KEY_ENDINGS: [&str; 8] = [".key", ".der", ".p12", ".pfx", ".jks", ".keystore", "_key", "secring.gpg"];
@@ -49,7 +51,7 @@ fn grants_access(text: &str) -> bool {
     // A script's password may be a variable, or a place for one such as `%s`. A parsed address has `%7B` for a brace.
     let is_literal = |value: &str| !["$", "%7B", "%s", "%("].iter().any(|start| value.starts_with(start));
     let words = text.split(|letter: char| letter.is_whitespace() || "\"'<>".contains(letter));
-    words.filter_map(address_in).any(|address| {
+    words.flat_map(addresses_in).any(|address| {
         let query = address.split_once('?').map_or("", |(_, query)| query);
         let mut pairs = query.split('&').filter_map(|pair| pair.split_once('='));
         pairs.any(|(name, value)| record::is_signature(name) && value.len() >= SHORTEST_TOKEN && !value.contains('$'))
@@ -58,11 +60,13 @@ fn grants_access(text: &str) -> bool {
     })
 }
 
-/// From its scheme on, which may be any, as a database's is.
-fn address_in(word: &str) -> Option<String> {
-    let (before, rest) = word.split_once("://")?;
-    let scheme = before.rsplit(|letter: char| !letter.is_ascii_alphanumeric()).next()?;
-    Some(format!("{scheme}://{}", rest.replace("&amp;", "&")))
+/// Each from its scheme on, which may be any, as a database's is.
+fn addresses_in(word: &str) -> impl Iterator<Item = String> {
+    word.match_indices("://").take(MOST_ADDRESSES_OF_A_WORD).map(move |(position, _)| {
+        let (before, rest) = word.split_at(position);
+        let scheme = before.rsplit(|letter: char| !letter.is_ascii_alphanumeric()).next().unwrap_or_default();
+        format!("{scheme}{}", rest.replace("&amp;", "&"))
+    })
 }
 
 /// A response, and whether its step has secrets.

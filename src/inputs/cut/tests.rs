@@ -126,6 +126,7 @@ fn nothing_that_grants_access_is_public() {
         "https://me:pw@h.test",
         "https://me:p%40w@h.test",
         "https://me:pa$$w@h.test",
+        "file:///wheels,https://me:pw@h.test",
         "https://me:%24pw%25@h.test",
         "DATABASE_URL=postgresql+psycopg://me:pw@db/app",
         "href=http://h.test/?a=1&amp;sig=0123456789abcdef",
