@@ -15,6 +15,7 @@ fn compare(files: &[(&str, &str)], calls: &[&str]) {
     files.iter().for_each(|(name, text)| project.write(name, text));
     // buildx opens keys and secrets even to print them.
     project.shell("ssh-keygen -qt ed25519 -N '' -f key; touch a.txt secret.txt").ok();
+    let has_a_matrix = files.iter().any(|(_, text)| text.contains("matrix"));
     for call in calls {
         let with = |program: &str| project.shell(&call.replace("bake ", &format!("{program} bake --print ")));
         let (real, own) = (with(BUILDX), with(&format!("{MLIMG} buildx")));
@@ -23,7 +24,7 @@ fn compare(files: &[(&str, &str)], calls: &[&str]) {
             own.exits(2);
             continue;
         }
-        let [real, own] = [real, own].map(|it| with_sorted_groups(&it.ok()));
+        let [real, own] = [real, own].map(|it| comparable(&it.ok(), has_a_matrix));
         project.write("real.out", real);
         project.write("own.out", own);
         assert_eq!(project.shell("diff -U8 real.out own.out").stdout, "", "{call}");
@@ -31,9 +32,9 @@ fn compare(files: &[(&str, &str)], calls: &[&str]) {
 }
 
 /// buildx takes the keys of a matrix in a random order.
-fn with_sorted_groups(printed: &str) -> String {
+fn comparable(printed: &str, has_a_matrix: bool) -> String {
     let mut printed: Value = serde_json::from_str(printed).unwrap();
-    let groups = printed.get_mut("group").and_then(Value::as_object_mut);
+    let groups = printed.get_mut("group").and_then(Value::as_object_mut).filter(|_| has_a_matrix);
     for group in groups.into_iter().flat_map(|groups| groups.values_mut()) {
         group["targets"].as_array_mut().unwrap().sort_by_key(Value::to_string);
     }
