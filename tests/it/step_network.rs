@@ -156,3 +156,22 @@ fn answers_that_a_lock_cannot_tell_apart_are_refused_and_need_no_lock() {
     project.mlimg("build Dockerfile").ok();
     assert_eq!(project.inside("cat /out"), "samesame");
 }
+
+#[test]
+fn an_added_step_does_not_get_the_answer_to_the_credentials_or_the_post_of_another() {
+    need!("busybox");
+    let project = Project::on_busybox();
+    let count = AtomicUsize::new(0);
+    let _web = web(&project, move |request| match request.path.as_str() {
+        "/next" => Response::new(200, count.fetch_add(1, Ordering::Relaxed).to_string()),
+        header => Response::new(200, request.header(&header[1..])),
+    });
+    let requests = "--header Authorization:$it web.test/authorization;--header X-Api-Key:$it web.test/x-api-key;\
+                    --post-data x web.test/next";
+    let asking = Vec::from_iter(requests.split(';').map(|request| format!("wget -qO- {request} >>/out"))).join("; ");
+    project.dockerfile(&format!("RUN it=a; {asking}"));
+    project.mlimg("build Dockerfile").ok();
+    project.dockerfile(&format!("RUN it=a; {asking}\nRUN it=b; {asking}"));
+    project.mlimg("build Dockerfile").ok();
+    assert_eq!(project.inside("cat /out"), "aa0bb1");
+}

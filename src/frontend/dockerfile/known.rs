@@ -17,7 +17,8 @@ pub struct Known<'a> {
 
 /// What one step may take of others' responses. An index that was cut for one would hide packages from another.
 pub fn for_other_steps<'r>(responses: impl Iterator<Item = &'r Response>) -> Arc<[Response]> {
-    responses.filter(|response| response.page().is_none()).cloned().collect()
+    let is_for_all = |response: &&Response| response.page().is_none() && response.request.has_one_answer_for_all();
+    responses.filter(is_for_all).cloned().collect()
 }
 
 impl<'a> Known<'a> {

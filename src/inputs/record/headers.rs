@@ -6,8 +6,9 @@ use super::secrets::Secrets;
 use crate::platform::store::Digest;
 
 /// These say how a body is sent, who asks, or what `Asked` has in a field of its own.
-const USUAL: &str = "accept accept-encoding cache-control connection content-length content-type expect git-protocol \
-    host http2-settings keep-alive pragma proxy-connection range referer te transfer-encoding upgrade";
+const USUAL: &str = "accept accept-encoding authorization cache-control connection content-length content-type expect \
+    git-protocol host http2-settings keep-alive pragma proxy-authorization proxy-connection range referer te \
+    transfer-encoding upgrade";
 /// Those of conditional requests, and the families in which clients describe themselves.
 const USUAL_STARTS: &str = "if- amz- npm- pacote- sec- x-amzn- x-stainless-";
 /// A name with such a word has another value on each run, or on each machine.
@@ -28,15 +29,19 @@ fn lines_of(headers: &HeaderMap, is_wanted: impl Fn(&str) -> bool) -> Vec<String
     lines
 }
 
-/// Stands in a lock for the headers that a step has chosen itself. No credential is among them, even as a hash.
+/// Stands in a lock for the headers that a step has chosen itself. Of a credential it has only the header's name.
 pub fn chosen(headers: &HeaderMap, secrets: &Secrets) -> Option<Digest> {
     let is_chosen = |name: &str| {
         !USUAL.split_whitespace().any(|usual| usual == name)
             && !USUAL_STARTS.split_whitespace().any(|start| name.starts_with(start))
             && !has_any(name, FLEETING_WORDS)
-            && !has_any(name, WORDS_OF_CREDENTIALS)
     };
-    let lines = lines_of(headers, is_chosen);
+    let mut lines = lines_of(headers, is_chosen);
+    for line in &mut lines {
+        if let Some((name, _)) = line.split_once(':').filter(|(name, _)| has_any(name, WORDS_OF_CREDENTIALS)) {
+            *line = name.to_owned();
+        }
+    }
     (!lines.is_empty()).then(|| Digest::of(secrets.hide(&lines.join("\n"))))
 }
 

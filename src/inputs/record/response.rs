@@ -128,6 +128,12 @@ impl Asked {
         Self { url: without_token_in_path(&self.url), ..self.clone() }
     }
 
+    /// If not, its answer may depend on who asks, or on how often it was asked before.
+    pub fn has_one_answer_for_all(&self) -> bool {
+        let only_reads = ["GET", "HEAD"].contains(&&*self.method) || git::protocol::repository_of(&self.url).is_some();
+        only_reads && !self.login && self.headers.is_none()
+    }
+
     pub fn is_head(&self) -> bool {
         self.method == "HEAD"
     }
