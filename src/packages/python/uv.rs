@@ -42,7 +42,8 @@ pub fn solve(store: &Store, index: &str, question: &Question) -> Result<Answer> 
     {
         fs_err::write(folder.path().join(name), lines.join("\n"))?;
     }
-    let mut command = child::tied(program(store)?);
+    // It gets another PATH, by which it must not be looked up.
+    let mut command = child::tied(which::which(program(store)?).context("cannot run uv")?);
     command.args(["pip", "compile", "wanted.in", "-c", "constraints.in", "-o", "pins.txt"]);
     command.args([
         "--no-config",
@@ -63,6 +64,10 @@ pub fn solve(store: &Store, index: &str, question: &Question) -> Result<Answer> 
     // One request may have mlimg download a whole wheel first.
     command.envs([("UV_DEFAULT_INDEX", index), ("UV_HTTP_TIMEOUT", "3600"), ("UV_NO_WRAP", "1")]);
     command.envs([("NO_PROXY", "127.0.0.1"), ("no_proxy", "127.0.0.1")]);
+    // uv starts some Python, though the answer depends on none. The system's starts sooner than a version manager's.
+    let mut folders = std::ffi::OsString::from("/usr/bin:");
+    folders.push(std::env::var_os("PATH").unwrap_or_default());
+    command.env("PATH", folders);
     let output = command.current_dir(folder.path()).stdin(Stdio::null()).output().context("cannot run uv")?;
     let complaint = String::from_utf8_lossy(&output.stderr).replace(index, "the index");
     if let Some((_, reason)) = complaint.split_once("No solution found when resolving dependencies") {
