@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::setting::Step;
 use crate::execute::options::Network;
 use crate::execute::unshipped::Wheels;
 use crate::graph::Operation;
 use crate::inputs::record::Response;
-use crate::machine::sandbox::Stock;
+use crate::machine::sandbox::{Forbidden, Stock};
 use crate::oci::layer::{Layer, Loose};
 use crate::packages::python::members_of;
 use crate::platform::parallel;
@@ -37,9 +37,11 @@ pub fn wheels_of(step: &Step, responses: &[Response]) -> Result<Wheels> {
 }
 
 /// It takes `folder` away.
-pub fn layer_of(step: &Step, folder: PathBuf, responses: &[Response]) -> Result<Layer> {
+pub fn layer_of(step: &Step, folder: PathBuf, forbidden: Vec<Forbidden>, responses: &[Response]) -> Result<Layer> {
     let sandbox = &step.assembly.machine.sandbox;
-    let layer = sandbox.take_in(&folder, Vec::new(), stock(step, responses)?)?;
+    let layer = sandbox.take_in(&folder, Vec::new(), forbidden, stock(step, responses)?);
+    let layer = layer.inspect_err(|_| drop(sandbox.remove(folder.clone())));
+    let layer = layer.with_context(|| format!("cannot collect the files of {}", step.title()))?;
     let mut above = step.setting.graph.built_on(step.setting.id).skip(1);
     if above.any(|node| matches!(node.operation, Operation::Run(_))) {
         sandbox.adopt(folder, &layer)?;

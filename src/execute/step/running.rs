@@ -38,14 +38,18 @@ impl Step<'_, '_> {
             let scratch = machine.store.temporary_folder()?;
             let folder = self.assembly.unshipped.is_some().then(|| scratch.path().join("files"));
             let caches = Lease::take(self)?;
-            let result = self.run_behind(tape, |access| self.run_once(secrets, access, &caches, folder.clone()));
+            let mut forbidden = Vec::new();
+            let result = self.run_behind(tape, |access| {
+                forbidden = self.forbidden(secrets, access, &caches);
+                self.run_once(secrets, access, &caches, folder.clone(), forbidden.clone())
+            });
             pause::note_end(self);
             let responses = tape.responses();
             let ended = caches.end(result.is_ok(), &responses, secrets, &hidden);
             let mut result = result?;
             hidden = ended?;
             if hidden.is_empty() {
-                let loose = folder.map(|folder| intake::layer_of(self, folder, &responses)).transpose()?;
+                let loose = folder.map(|folder| intake::layer_of(self, folder, forbidden, &responses)).transpose()?;
                 result.layer = loose.or(result.layer);
                 return Ok(result);
             }
@@ -62,6 +66,20 @@ impl Step<'_, '_> {
         tape.verdict(&result).map_or(result, |refusal| Err(refusal.context(format!("{} failed", self.title()))))
     }
 
+    /// What none of its files may hold.
+    fn forbidden(&self, secrets: &Secrets, access: Option<&Access>, caches: &Lease) -> Vec<Forbidden> {
+        let mut all = secrets.forbidden();
+        if caches.has_a_secret() {
+            let mut granted = Secrets::default();
+            self.assembly.machine.grants.secrets.iter().for_each(|(name, value)| granted.add(name, value.clone()));
+            all.extend(granted.forbidden());
+        }
+        if let Some(access) = access {
+            all.push(Forbidden { bytes: access.certificate.mark().into(), what: Forbidden::CERTIFICATE.into() });
+        }
+        all
+    }
+
     /// With a `folder`, the files that it changes go there, and into no layer.
     fn run_once(
         &self,
@@ -69,6 +87,7 @@ impl Step<'_, '_> {
         access: Option<&Access>,
         caches: &Lease,
         folder: Option<PathBuf>,
+        forbidden: Vec<Forbidden>,
     ) -> Result<StepResult> {
         let Assembly { machine, format, ref image, ref tree, .. } = *self.assembly;
         let mut job = self.job_on_this_machine()?;
@@ -94,16 +113,9 @@ impl Step<'_, '_> {
         for value in job.environment.values_mut() {
             *value = secrets.fill(value)?;
         }
-        capture.forbidden = secrets.forbidden();
-        if caches.has_a_secret() {
-            let mut granted = Secrets::default();
-            machine.grants.secrets.iter().for_each(|(name, value)| granted.add(name, value.clone()));
-            capture.forbidden.extend(granted.forbidden());
-        }
+        capture.forbidden = forbidden;
         if let Some(access) = access {
             access.give_to(&mut job, format, tree);
-            let mark = access.certificate.mark().into();
-            capture.forbidden.push(Forbidden { bytes: mark, what: Forbidden::CERTIFICATE.into() });
             capture.authority = Some(access.certificate.clone());
         }
         let files_of_proxy = Vec::from_iter(access.iter().flat_map(|access| access.files()));

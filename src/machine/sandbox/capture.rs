@@ -11,6 +11,7 @@ use super::even_out::even_out;
 use super::forbidden::Forbidden;
 use super::lay_out::Layout;
 use super::root::MERGED;
+use super::take_in::is_searched_at_intake;
 use super::trust::{Certificate, LARGEST_BUNDLE};
 use super::{Capture, changes};
 use crate::oci::layer::{Entry, Kind, padding};
@@ -96,7 +97,7 @@ fn check(capture: &Capture, entry: &Entry, real: &Path) -> Result<Content> {
     };
     // It has the name, a link's target and the attributes.
     refuse_any_in(&mut entry.header().as_slice())?;
-    if entry.size() == 0 {
+    if entry.size() == 0 || (capture.folder.is_some() && is_searched_at_intake(entry.size())) {
         return Ok(Content::AsItIs);
     }
     let verdict = refuse_any_in(&mut fs_err::File::open(real)?);

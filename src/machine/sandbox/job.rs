@@ -137,7 +137,8 @@ pub struct Mount {
 pub struct Capture {
     /// All the files, not just those that the job changed.
     pub everything: bool,
-    /// Where to put the files, as their layer would be unpacked. No layer is made then.
+    /// Where to put the files, as their layer would be unpacked. No layer is made then, and the large files are
+    /// searched for what is `forbidden` only when the folder is taken in.
     pub folder: Option<PathBuf>,
     /// Folders that are left out, whatever happened to them.
     pub skip: Vec<PathBuf>,

@@ -7,9 +7,9 @@ use std::process::Stdio;
 
 use anyhow::Result;
 
-use super::Sandbox;
 use super::helper::Work;
 use super::take_in::{INDEX, Intake, PACKS};
+use super::{Forbidden, Sandbox};
 use crate::oci::layer::{Compression, FinishedPack, Layer, Loose, Place, Places};
 use crate::platform::held;
 use crate::platform::store::{Blob, Digest, folders};
@@ -22,8 +22,8 @@ pub struct Stock {
 }
 
 impl Sandbox<'_> {
-    /// The files of `folder` as a loose layer, without those at and below `skip`.
-    pub fn take_in(&self, folder: &Path, skip: Vec<PathBuf>, stock: Stock) -> Result<Layer> {
+    /// The files of `folder` as a loose layer, without those at and below `skip`. `forbidden` is that of their capture.
+    pub fn take_in(&self, folder: &Path, skip: Vec<PathBuf>, forbidden: Vec<Forbidden>, stock: Stock) -> Result<Layer> {
         let store = self.store;
         let results = store.temporary_folder()?;
         let intake = Intake {
@@ -31,6 +31,7 @@ impl Sandbox<'_> {
             skip,
             known: stock.places.keys().copied().collect(),
             downloads: stock.downloads.iter().map(|blob| blob.digest).collect(),
+            forbidden,
             results: results.path().to_owned(),
             workers: self.workers,
         };

@@ -6,11 +6,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::changes::{describe, real_owner_at};
 use super::deletions::is_deleted;
+use super::forbidden::{Forbidden, Search};
+use super::trust::LARGEST_BUNDLE;
 use crate::oci::layer::{Entry, Fingerprint, FinishedPack, Inode, Item, Kind, Loose, Pack, whiteout};
 use crate::platform::store::Digest;
 use crate::platform::{held, parallel};
@@ -28,8 +30,16 @@ pub struct Intake {
     pub known: Vec<Fingerprint>,
     /// The same for whole downloads, whose checksums are not at hand.
     pub downloads: Vec<Digest>,
+    /// What its large files may not hold.
+    pub forbidden: Vec<Forbidden>,
     pub results: PathBuf,
     pub workers: usize,
+}
+
+/// Whether what is forbidden is looked for in such a file while it is hashed, which spares reading it twice. A smaller
+/// one is searched as it is captured, since the proxy's certificate may have to be taken out of it.
+pub fn is_searched_at_intake(size: u64) -> bool {
+    size > LARGEST_BUNDLE
 }
 
 impl Intake {
@@ -47,7 +57,11 @@ impl Intake {
         let downloads = HashSet::<_>::from_iter(&self.downloads);
         let take = |(inode, entry): &(Inode, &Entry)| {
             let open = || fs_err::File::open(self.folder.join(&entry.path));
-            let content = Fingerprint::of(Fingerprint::buffered(open()?, entry.size()), |_| Ok(()))?;
+            let mut search = Search::new(if is_searched_at_intake(entry.size()) { &self.forbidden } else { &[] });
+            let content = Fingerprint::of(Fingerprint::buffered(open()?, entry.size()), |it| search.write_all(it))?;
+            if let Some(found) = search.found {
+                bail!(found.refusal(&format!("/{}", entry.path.display())));
+            }
             if !downloads.contains(&content.sha256) && held(&known).insert(content) {
                 let mut pack = held(&idle_packs).pop().expect("each worker has a pack");
                 let added = open().map_err(Into::into).and_then(|file| pack.add(file, content.size));
