@@ -124,19 +124,23 @@ impl Request<'_> {
 
     fn make(&self, machine: &Machine, flags: &Flags) -> Result<Made> {
         let store = machine.store;
-        let locked = self.locked(machine, flags)?;
-        // A bundle is of no folder.
-        let project = locked.name_of_project().filter(|_| self.file.is_some() || self.bundle.is_none());
-        let name = project.clone().unwrap_or(locked.name());
         let layout = match self.output {
             Some(Output::Image(FileForm::Layout { folder, .. })) => Some(folder.as_path()),
             _ => None,
         };
-        let user = self.user.as_ref();
-        let (unlabelled, early) = match self.jobs {
-            Some((jobs, shared)) => (jobs.build(machine, &locked, user, shared)?, EarlyCopies::default()),
-            None => while_sending(machine, &locked, user, &Vec::from_iter(&self.push), layout)?,
+        let lock_and_build = |listeners: &Listeners| {
+            let locked = self.locked(machine, flags, listeners)?;
+            let digest = match self.jobs {
+                Some((jobs, shared)) => jobs.build(machine, &locked, self.user.as_ref(), shared)?,
+                None => locked.build(machine, self.user.as_ref(), listeners)?,
+            };
+            Ok((locked, digest))
         };
+        let ((locked, unlabelled), early) =
+            while_sending(machine, &Vec::from_iter(&self.push), layout, lock_and_build)?;
+        // A bundle is of no folder.
+        let project = locked.name_of_project().filter(|_| self.file.is_some() || self.bundle.is_none());
+        let name = project.clone().unwrap_or(locked.name());
         if self.check {
             self.build_again(machine, &locked, unlabelled, &Image::read(store, &unlabelled)?)?;
         }
@@ -183,18 +187,20 @@ impl Request<'_> {
         Ok(())
     }
 
-    fn locked(&self, machine: &Machine, flags: &Flags) -> Result<Locked> {
+    fn locked(&self, machine: &Machine, flags: &Flags, listeners: &Listeners) -> Result<Locked> {
         let wish = Wish::Given(flags);
         match (self.file, self.bundle.as_ref().map(|path| bundle::import(machine, path)).transpose()?) {
             (None, Some(bundled)) => bundled.into_locked(machine, flags),
             (Some(file), Some(_)) => projects::find(machine, file, Locking::Never, wish),
-            (file, None) => projects::find(machine, &file.clone().unwrap_or_default(), self.locking, wish),
+            (file, None) => {
+                projects::find_for(listeners, machine, &file.clone().unwrap_or_default(), self.locking, wish)
+            }
         }
     }
 
     /// Fails unless that gives `digest` too.
     fn build_again(&self, machine: &Machine, locked: &Locked, digest: Digest, image: &Image) -> Result<()> {
-        let build = |machine: &Machine| locked.build(machine, self.user.as_ref(), Listeners::default());
+        let build = |machine: &Machine| locked.build(machine, self.user.as_ref(), &Listeners::default());
         let again = under_other_conditions(machine, build)?;
         if again != digest {
             let files = differing_files(machine, image, &Image::read(machine.store, &again)?)?;

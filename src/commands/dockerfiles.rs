@@ -12,7 +12,7 @@ use super::{attempts, cache};
 use crate::documents::lockfile::dockerfile::{Build, DockerfileLock};
 use crate::documents::lockfile::pins::{Pins, StepPin};
 use crate::documents::lockfile::{self, AnyLock, Lock, Masks, Stored};
-use crate::execute::{EarlierResults, Listeners};
+use crate::execute::{self, EarlierResults, Listeners};
 use crate::format::Format;
 use crate::frontend::dockerfile::{self, Asking, Dockerfile, Flags, Pinned, Pinner};
 use crate::frontend::resolve::Upgrade;
@@ -34,9 +34,10 @@ pub struct Project {
 }
 
 /// The command that may change a lock.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
-    Build,
+#[derive(Clone, Copy)]
+pub enum Occasion<'a> {
+    /// With those who take the layers that are packed while the lock is proven.
+    Build(&'a Listeners),
     /// It also has the lock list the names of the arguments that it is given.
     Lock,
     /// It writes nothing, and so proves nothing.
@@ -271,7 +272,7 @@ impl Project {
         upgrade.warn_of_unknown(found.evaluated.names().chain(packages).chain([PROOFS.to_owned()]));
         let build = self.build_of(&found, &flags, lock)?;
         let covers_it = |other: &Build| {
-            let has_same_names = occasion == Occasion::Build || other.arguments == build.arguments;
+            let has_same_names = matches!(occasion, Occasion::Build(_)) || other.arguments == build.arguments;
             other.is_like(&build) && other.secrets.is_superset(&build.secrets) && has_same_names
         };
         let has_moved = lock.dockerfile != files::relative_to(&self.folder(), &self.dockerfile.path)?;
@@ -296,15 +297,17 @@ impl Project {
         let recorder =
             Recorder::new(machine, &pinned, upgrade, attempts::current(machine.store, &self.path, upgrade)?)?;
         let earlier_results = if is_afresh { EarlierResults::Ignored } else { EarlierResults::Taken };
-        let discovered = recorder.discover(earlier_results, &new_images)?;
+        let (discovered, image) = recorder.discover(earlier_results, &new_images)?;
         if !must_write && !discovered.has_changes {
             recorder.tell_of_missing_proofs(&discovered);
             return Ok(Resolved { pinned, build, pins: None });
         }
-        pins.steps = if occasion == Occasion::Outdated {
-            recorder.unproven(&discovered)?
-        } else {
-            recorder.prove(&discovered)?
+        pins.steps = match occasion {
+            Occasion::Outdated => recorder.unproven(&discovered)?,
+            Occasion::Lock => recorder.prove(&discovered)?,
+            Occasion::Build(listeners) => {
+                execute::pack_during(image, &listeners.for_gzip(flags.compression), || recorder.prove(&discovered))?
+            }
         };
         Ok(Resolved { pinned, build, pins: Some(pins) })
     }

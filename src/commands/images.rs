@@ -40,7 +40,7 @@ pub fn find(machine: &Machine, named: Option<&str>) -> Result<(Digest, Image)> {
     let location = match named {
         Some(file) if is_lock_or_manifest(file) => {
             let locked = projects::find(machine, Path::new(file), Locking::Never, Wish::AsBefore(&Flags::default()))?;
-            Location::Digest(locked.build(machine, None, Listeners::default())?)
+            Location::Digest(locked.build(machine, None, &Listeners::default())?)
         }
         Some(text) if let Some(problem) = taken_for_a_file(machine, text) => bail!(problem),
         Some(text) => match text.parse().map_err(|error| Problem::usage(format!("{error}")))? {

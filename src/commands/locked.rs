@@ -10,7 +10,6 @@ use super::project_name;
 use crate::documents::lockfile::Lock;
 use crate::documents::lockfile::dockerfile::DockerfileLock;
 use crate::documents::lockfile::pins::StepPin;
-use crate::documents::manifest::Codec;
 use crate::documents::sizes::{self, Line};
 use crate::execute::{Builder, Listeners, Network, Options};
 use crate::format::Format;
@@ -125,20 +124,11 @@ impl Locked {
         }
     }
 
-    /// Whether each layer is as it will be shipped once it is made. zstd layers are made last, from the others.
-    pub fn has_final_layers(&self) -> bool {
-        let compression = match self {
-            Self::Whole(whole) => whole.lock.image.compression,
-            Self::Dockerfile(pinned) => pinned.flags.compression,
-        };
-        compression != Some(Codec::Zstd)
-    }
-
     /// Returns the digest of the image's manifest.
-    pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: Listeners) -> Result<Digest> {
+    pub fn build(&self, machine: &Machine, user: Option<&Replacement>, listeners: &Listeners) -> Result<Digest> {
         match self {
-            Self::Whole(whole) => whole.build(machine, user, listeners),
-            Self::Dockerfile(pinned) => pinned.build(machine, user, listeners),
+            Self::Whole(whole) => whole.build(machine, user, listeners.for_gzip(whole.lock.image.compression)),
+            Self::Dockerfile(pinned) => pinned.build(machine, user, listeners.for_gzip(pinned.flags.compression)),
         }
     }
 }

@@ -9,6 +9,7 @@ use super::dockerfiles::{self, Occasion};
 use super::locked::{Locked, Update, WholeLock};
 use super::{cache, manifests, reach};
 use crate::documents::lockfile::{AnyLock, Lock, Stored, place};
+use crate::execute::Listeners;
 use crate::frontend::dockerfile::Flags;
 use crate::frontend::import;
 use crate::frontend::resolve::Upgrade;
@@ -90,14 +91,14 @@ impl Project {
         }
     }
 
-    fn locked_as_needed(&self, machine: &Machine) -> Result<Locked> {
+    fn locked_as_needed(&self, machine: &Machine, listeners: &Listeners) -> Result<Locked> {
         let (locked, update) = match self {
             Self::Manifest(project) if project.fresh_lock().is_ok() => return self.as_locked(machine),
             Self::Manifest(project) => {
                 let (lock, update) = project.update(machine, &Upgrade::NOTHING)?;
                 (lock.into(), update)
             }
-            Self::Dockerfile(project) => project.update(machine, &Upgrade::NOTHING, Occasion::Build)?,
+            Self::Dockerfile(project) => project.update(machine, &Upgrade::NOTHING, Occasion::Build(listeners))?,
         };
         update.changes.iter().for_each(|change| tracing::info!("{change}"));
         Ok(locked)
@@ -116,6 +117,17 @@ fn refuse_flags(file: &Path, flags: &Flags) -> Result<()> {
 
 /// What it takes to build a lockfile, a manifest or a Dockerfile.
 pub fn find(machine: &Machine, named: &Path, locking: Locking, wish: Wish) -> Result<Locked> {
+    find_for(&Listeners::default(), machine, named, locking, wish)
+}
+
+/// The same for a build, whose `listeners` get the layers that are made while it locks.
+pub fn find_for(
+    listeners: &Listeners,
+    machine: &Machine,
+    named: &Path,
+    locking: Locking,
+    wish: Wish,
+) -> Result<Locked> {
     if named.extension().is_some_and(|ending| ["hcl", "yaml", "yml"].iter().any(|known| ending == *known)) {
         let problem = Problem::usage(format!("{} is no manifest, Dockerfile or lock", named.display()));
         bail!(
@@ -138,14 +150,14 @@ pub fn find(machine: &Machine, named: &Path, locking: Locking, wish: Wish) -> Re
         if locking == Locking::AsNeeded {
             tracing::info!("There is no {}, so {} is locked first", path.display(), manifest.display());
         }
-        return find(machine, &manifest, locking, wish);
+        return find_for(listeners, machine, &manifest, locking, wish);
     }
     if let Some(meant) = place::nearest(named).filter(|_| !named.is_file()) {
         let problem = Problem::usage(format!("there is no file {}", named.display()));
         bail!(problem.hint(format!("did you mean `{}`?", meant.display())));
     }
     let project = Project::open(machine, named, None, wish)?;
-    if locking == Locking::Never { project.as_locked(machine) } else { project.locked_as_needed(machine) }
+    if locking == Locking::Never { project.as_locked(machine) } else { project.locked_as_needed(machine, listeners) }
 }
 
 fn of_lockfile(machine: &Machine, path: &Path, flags: &Flags) -> Result<Locked> {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::clock::Clock;
 use super::unshipped::{LooseStep, MadeBy, Unshipped};
+use crate::documents::manifest::Codec;
 use crate::format::Format;
 use crate::graph::{EmptyLayer, Recording, Site};
 use crate::machine::Machine;
@@ -54,6 +55,11 @@ pub struct Assembly<'a> {
 pub struct Listeners(pub Vec<Sender<Blob>>);
 
 impl Listeners {
+    /// Nobody, if the layers will not be shipped as they are made. zstd layers are made last, from the others.
+    pub fn for_gzip(&self, compression: Option<Codec>) -> Self {
+        if compression == Some(Codec::Zstd) { Self::default() } else { self.clone() }
+    }
+
     pub fn announce(&self, layer: &Layer) {
         for listener in &self.0 {
             // One that has given up learns of the layer from the manifest.

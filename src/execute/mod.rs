@@ -41,6 +41,7 @@ pub use copy::{check_copied, keep_copied};
 use given::{Given, Outcome};
 pub use models::{all_shards, fetch_weights, missing_weights};
 pub use options::{EarlierResults, Network, Options};
+pub use ship::pack_during;
 pub use source_builds::SourceBuilder;
 pub use step::{Setback, has_kept, tell_of_missing_proof};
 pub use transfers::keep_pack;

@@ -142,7 +142,7 @@ impl Target<'_> {
             let locked = projects::find(machine, &sources.dockerfile, locking, Wish::Given(&flags))?;
             let digest = match self.jobs {
                 Some(jobs) => jobs.build(machine, &locked, None, shared_by(plan))?,
-                None => while_sending(machine, &locked, None, &pushes, None)?.0,
+                None => while_sending(machine, &pushes, None, |listeners| locked.build(machine, None, listeners))?.0,
             };
             let digest = Image::with_more(machine.store, digest, &plan.labels, &BTreeMap::new())?;
             made_from::note(machine, digest, &locked, &sources.dockerfile, &flags)?;

@@ -47,7 +47,8 @@ pub fn build(machine: &Machine) -> Result<Digest> {
     let table: Table = serde_json::from_slice(&store.read(&table.digest)?)?;
     let locked = table.open(store, "the lock")?.into_locked(machine, &Flags::default())?;
 
-    let (digest, _) = while_sending(machine, &locked, order.user.as_ref(), &[&push], None)?;
+    let (digest, _) =
+        while_sending(machine, &[&push], None, |listeners| locked.build(machine, order.user.as_ref(), listeners))?;
     // What its SBOMs need is then in the shared cache, so the caller need not read its layers.
     push.finish(machine, &[(digest, Image::read(store, &digest)?)], true)
 }

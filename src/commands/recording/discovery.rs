@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::showing::{Loosening, Showing};
-use super::{Failure, Recorder};
-use crate::execute::{EarlierResults, Network, Setback, StepReport};
+use super::{Failure, Recorder, Success};
+use crate::execute::{Assembly, EarlierResults, Network, Setback, StepReport};
 use crate::frontend::dockerfile::LoweredRun;
 use crate::graph::Pins;
 use crate::inputs::cut::{self, Depth, Kind, Recorded, served};
@@ -25,9 +25,13 @@ pub struct Discovered {
     pub has_changes: bool,
 }
 
-impl Recorder<'_> {
-    /// `new_images` are the digests of the bases that the lock does not have yet.
-    pub fn discover(&self, earlier_results: EarlierResults, new_images: &BTreeSet<Digest>) -> Result<Discovered> {
+impl<'a> Recorder<'a> {
+    /// `new_images` are the digests of the bases that the lock does not have yet. It also returns the target's files.
+    pub fn discover(
+        &self,
+        earlier_results: EarlierResults,
+        new_images: &BTreeSet<Digest>,
+    ) -> Result<(Discovered, Assembly<'a>)> {
         let mut all: Vec<_> = self.runs.iter().map(|run| self.first_showing(run, new_images)).collect();
         for position in 0..all.len() {
             let step = &self.runs[position].blank;
@@ -39,8 +43,9 @@ impl Recorder<'_> {
         loop {
             self.align_apt(&mut all);
             let pins: Vec<_> = self.runs.iter().zip(&all).map(|(run, showing)| self.pins(run, showing)).collect();
-            let reports = match self.build(&pins, Network::Discovering { attempt: self.attempt, earlier_results })? {
-                Ok(reports) => reports,
+            let network = Network::Discovering { attempt: self.attempt, earlier_results };
+            let Success { reports, image } = match self.build(&pins, network)? {
+                Ok(success) => success,
                 Err(failure) => {
                     self.loosen(&mut all, failure)?;
                     continue;
@@ -48,7 +53,7 @@ impl Recorder<'_> {
             };
             let discovered = self.conclude(reports, &all);
             if !discovered.has_changes || self.known.steps.is_empty() || !self.hold_back(&mut all, &discovered)? {
-                return Ok(discovered);
+                return Ok((discovered, image));
             }
             tracing::info!("Newer versions were on offer, so the build runs again with those that were pinned");
         }

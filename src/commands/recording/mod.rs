@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use super::locked::PinnedDockerfile;
 use crate::documents::lockfile::pins::StepPin;
-use crate::execute::{Builder, Network, Options, Setback, StepReport};
+use crate::execute::{Assembly, Builder, Network, Options, Setback, StepReport};
 use crate::frontend::dockerfile::{Known, LoweredRun};
 use crate::frontend::resolve::Upgrade;
 use crate::graph::{NodeId, Pins};
@@ -32,6 +32,13 @@ pub struct Recorder<'a> {
     attempt: Digest,
     /// In the order of the Dockerfile. Each list in these files has one item for each.
     runs: Vec<LoweredRun>,
+}
+
+/// A build that has run all the steps.
+struct Success<'a> {
+    reports: Vec<Arc<StepReport>>,
+    /// The target, with its layers still loose.
+    image: Assembly<'a>,
 }
 
 /// A build that has failed.
@@ -52,17 +59,21 @@ impl<'a> Recorder<'a> {
         Ok(Self { machine, pinned, known: Known::new(&pinned.steps), upgrade, attempt, runs })
     }
 
-    fn build(&self, pins: &[Pins], network: Network) -> Result<Result<Vec<Arc<StepReport>>, Failure>> {
+    fn build(&self, pins: &[Pins], network: Network) -> Result<Result<Success<'a>, Failure>> {
         let lowered = self.pinned.lowered_with(&|position, _: &StepPin| pins[position].clone(), None)?;
         let private_values = self.pinned.flags.arguments.values().cloned().collect();
         let options = Options { network, private_values, ..Options::default() };
         let builder = Builder::new(self.machine, &self.pinned.folder, options);
-        if let Err(error) = builder.build(&lowered.graph, lowered.last_step) {
-            let position_of = |node: NodeId| lowered.runs.iter().position(|run| run.node == node);
-            let setback = builder.setback().and_then(|setback| Some((position_of(setback.node())?, setback.clone())));
-            return Ok(Err(Failure { error, setback }));
-        }
-        lowered.runs.iter().map(|run| builder.report_of(&lowered.graph, run.node)).collect::<Result<_>>().map(Ok)
+        let image = match builder.build(&lowered.graph, lowered.last_step) {
+            Ok(image) => image,
+            Err(error) => {
+                let position_of = |node: NodeId| lowered.runs.iter().position(|run| run.node == node);
+                let setback = builder.setback().and_then(|it| Some((position_of(it.node())?, it.clone())));
+                return Ok(Err(Failure { error, setback }));
+            }
+        };
+        let reports = lowered.runs.iter().map(|run| builder.report_of(&lowered.graph, run.node));
+        Ok(Ok(Success { reports: reports.collect::<Result<_>>()?, image }))
     }
 
     /// Whether `--upgrade` names the step or its stage.

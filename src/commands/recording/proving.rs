@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::discovery::Discovered;
-use super::{Failure, Recorder};
+use super::{Failure, Recorder, Success};
 use crate::documents::lockfile::pins::StepPin;
 use crate::execute::{Network, Setback, tell_of_missing_proof};
 use crate::frontend::dockerfile::for_other_steps;
@@ -65,7 +65,7 @@ impl Recorder<'_> {
             };
             let pins: Vec<_> = responses.iter().enumerate().map(pins).collect();
             let Failure { error, setback } = match self.build(&pins, Network::Proving { attempt: self.attempt })? {
-                Ok(reports) => {
+                Ok(Success { reports, .. }) => {
                     let pin = |((run, recorded), recording): ((&super::LoweredRun, _), &Recording)| {
                         let Recording { kept, random, proof, .. } = *recording;
                         StepPin { recorded, kept, random, proof, ..run.blank.clone() }

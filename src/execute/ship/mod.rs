@@ -1,5 +1,6 @@
 //! Makes the image's layers from the loose ones of its steps: only the files that are left, grouped by what owns them.
 
+mod ahead;
 mod merge;
 mod plan;
 #[cfg(test)]
@@ -11,7 +12,7 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 
 use super::assembly::{Assembly, cached_layer};
-use super::unshipped::{LooseStep, Wheels};
+use super::unshipped::{LooseStep, Unshipped, Wheels};
 use crate::documents::sizes::{self, Sizes};
 use crate::inputs::record::{Fetcher, Response};
 use crate::oci::layer::{Layer, Loose, Places};
@@ -20,6 +21,7 @@ use crate::packages::python::members_of;
 use crate::platform::parallel;
 use crate::platform::store::{Digest, key};
 use crate::report::progress::Task;
+pub use ahead::pack_during;
 use merge::Merged;
 use plan::Group;
 
@@ -34,6 +36,27 @@ key! {
 pub fn run(assembly: &mut Assembly) -> Result<()> {
     let store = assembly.machine.store;
     let unshipped = assembly.unshipped.take().context("the image has no loose layers")?;
+    let (merged, groups) = grouped(assembly, &unshipped)?;
+    // The largest first, so that no worker is left with one at the end.
+    let mut by_size = Vec::from_iter(groups.iter().enumerate());
+    by_size.sort_by_key(|(_, group)| Reverse(group.size));
+    let workers = assembly.machine.workers.min(MOST_WORKERS);
+    let mut layers = parallel::map(workers, &by_size, |(position, group)| {
+        let layer = layer_of(assembly, group, &merged.with_parents(&group.paths)?, &unshipped.wheels, workers)?;
+        assembly.listeners.announce(&layer);
+        Ok((*position, layer))
+    })?;
+    layers.sort_by_key(|(position, _)| *position);
+
+    assembly.image = unshipped.base.as_ref().clone();
+    for ((_, layer), group) in layers.into_iter().zip(&groups) {
+        assembly.image.push(layer, &group.label);
+    }
+    sizes::keep_sizes(store, &assembly.image.layers, &sizes_of(&merged, &unshipped.steps))
+}
+
+fn grouped(assembly: &Assembly, unshipped: &Unshipped) -> Result<(Merged, Vec<Group>)> {
+    let store = assembly.machine.store;
     let mut merged = Merged::default();
     for (number, step) in unshipped.steps.iter().enumerate() {
         let loose = Loose::read(store, &step.layer)?;
@@ -45,23 +68,7 @@ pub fn run(assembly: &mut Assembly) -> Result<()> {
     // The last layer is still to come.
     let room = assembly.most_layers.map_or(usize::MAX, |most| most.saturating_sub(assembly.image.layers.len() + 1));
     let groups = plan::groups(&merged, &unshipped.steps, assembly.format, room);
-    // The largest first, so that no worker is left with one at the end.
-    let mut by_size = Vec::from_iter(groups.iter().enumerate());
-    by_size.sort_by_key(|(_, group)| Reverse(group.size));
-    let workers = assembly.machine.workers.min(MOST_WORKERS);
-    let mut layers = parallel::map(workers, &by_size, |(position, group)| {
-        let wheels = unshipped.wheels.of_owners(|owner| group.owners.contains(owner));
-        let layer = layer_of(assembly, group, &merged.with_parents(&group.paths)?, &wheels, workers)?;
-        assembly.listeners.announce(&layer);
-        Ok((*position, layer))
-    })?;
-    layers.sort_by_key(|(position, _)| *position);
-
-    assembly.image = unshipped.base.as_ref().clone();
-    for ((_, layer), group) in layers.into_iter().zip(&groups) {
-        assembly.image.push(layer, &group.label);
-    }
-    sizes::keep_sizes(store, &assembly.image.layers, &sizes_of(&merged, &unshipped.steps))
+    Ok((merged, groups))
 }
 
 fn sizes_of(merged: &Merged, steps: &[LooseStep]) -> Sizes {
@@ -82,6 +89,7 @@ fn sizes_of(merged: &Merged, steps: &[LooseStep]) -> Sizes {
 fn layer_of(assembly: &Assembly, group: &Group, files: &Loose, wheels: &Wheels, workers: usize) -> Result<Layer> {
     let Assembly { machine, format, .. } = *assembly;
     let store = machine.store;
+    let wheels = wheels.of_owners(|owner| group.owners.contains(owner));
     let key = Shipped { files: files.digest()?, wheels: wheels.0.keys().copied().collect() };
     cached_layer(machine, format, &key, || {
         let _task = if group.size < format.own_layer_from {

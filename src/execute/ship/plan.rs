@@ -26,6 +26,7 @@ pub struct Group {
     pub owners: BTreeSet<Owner>,
     /// Before compression.
     pub size: u64,
+    pub is_one_package: bool,
 }
 
 /// A file with all its names, or anything else that is shipped for its own sake.
@@ -86,7 +87,7 @@ pub fn groups(merged: &Merged, steps: &[LooseStep], format: Format, room: usize)
             Unit::File(step, path) => format!("{}, /{}", steps[step].label, path.display()),
             Unit::Step(step) => steps[step].label.clone(),
         };
-        Group { label, ..group }
+        Group { label, is_one_package: matches!(unit, Unit::Package(..)), ..group }
     };
     groups.into_iter().map(labelled).collect()
 }
