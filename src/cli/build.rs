@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oci_spec::distribution::Reference;
 
-use super::docker_flags::DockerArguments;
+use super::docker_flags::{DockerArguments, dockerfile_in};
 use super::on_cluster::OnCluster;
 use super::{Options, print, push};
 use crate::commands::on_cluster::Shared;
@@ -117,9 +117,7 @@ pub fn execute(machine: &Machine, arguments: &Arguments, options: &Options) -> R
     let mut file = arguments.file.clone();
     flags.context = arguments.folder.clone().or(flags.context);
     if let Some(folder) = file.take_if(|path| path.is_dir() || arguments.dockerfile.is_some()) {
-        let usual = ["Dockerfile", "Containerfile"].map(|name| folder.join(name));
-        let found = usual.iter().find(|path| path.exists()).unwrap_or(&usual[0]);
-        file = Some(arguments.dockerfile.as_ref().unwrap_or(found).clone());
+        file = Some(arguments.dockerfile.clone().unwrap_or_else(|| dockerfile_in(&folder)));
         flags.context = Some(folder);
     }
     let platforms = arguments.platform.iter().copied().map(Some).chain(arguments.platform.is_empty().then_some(None));

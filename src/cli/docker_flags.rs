@@ -53,6 +53,12 @@ pub struct DockerArguments {
     pub grants: GrantArguments,
 }
 
+/// The one that is meant if only its context is named.
+pub fn dockerfile_in(folder: &Path) -> PathBuf {
+    let usual = ["Dockerfile", "Containerfile"].map(|name| folder.join(name));
+    usual.iter().find(|path| path.exists()).unwrap_or(&usual[0]).clone()
+}
+
 impl DockerArguments {
     pub fn flags(&self, platform: Option<Platform>) -> Result<Flags> {
         let mut images = BTreeMap::new();

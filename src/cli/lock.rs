@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::docker_flags::DockerArguments;
+use super::docker_flags::{DockerArguments, dockerfile_in};
 use super::{Options, print};
 use crate::commands::locked::Update;
 use crate::commands::projects::{Project, Wish};
@@ -17,7 +17,7 @@ use crate::report::Problem;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The manifests, which are TOML files, or Dockerfiles [default: Dockerfile or app.toml, if one has a lock beside it]
+    /// The manifests, which are TOML files, or Dockerfiles, or folders that have one [default: Dockerfile or app.toml, if one has a lock beside it]
     #[arg(value_name = "MANIFEST")]
     manifests: Vec<PathBuf>,
     /// Where to write the lock [default: NAME.lock, in lockfiles/ or beside the manifest]
@@ -59,8 +59,13 @@ impl Arguments {
     }
 
     fn lock(&self, machine: &Machine, manifest: &Path, upgrade: &Upgrade, options: &Options) -> Result<Value> {
-        let flags = self.docker.flags(self.platform)?;
-        let project = Project::open(machine, manifest, self.output.clone(), Wish::Given(&flags))?;
+        let mut flags = self.docker.flags(self.platform)?;
+        let mut file = manifest.to_owned();
+        if manifest.is_dir() {
+            file = dockerfile_in(manifest);
+            flags.context = Some(manifest.to_owned());
+        }
+        let project = Project::open(machine, &file, self.output.clone(), Wish::Given(&flags))?;
         if self.check
             && let Some(stale) = project.staleness(machine)?
         {

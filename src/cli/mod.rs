@@ -182,7 +182,12 @@ pub fn main() -> ExitCode {
 
 /// Shows an error, and returns it for `--json`.
 fn report(error: &anyhow::Error) -> serde_json::Value {
-    let problem = Problem::of(error);
+    let mut problem = Problem::of(error);
+    // It may come from a step or a helper, as text.
+    if problem.message.contains("No space left on device") {
+        problem =
+            problem.hint("free some with `mlimg cache prune`, or set MLIMG_CACHE_DIR to a folder on a larger disk");
+    }
     screen::say(&format!("error: {}", text::redact(&problem.message)));
     if let Some(hint) = &problem.hint {
         screen::say(&format!("hint: {}", hint.replace('\n', "\n    ")));
