@@ -14,7 +14,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::documents::{lockfile, manifest};
 use crate::format::Format;
-use crate::frontend::{dockerfile, import, resolve};
+use crate::frontend::{buildx, dockerfile, import, resolve};
 use crate::oci::image;
 use crate::oci::layer::{Compression, Entry, Kind, Layer, LayerWriter, Tree};
 use crate::packages::{apt, conda, python, source};
@@ -260,6 +260,37 @@ fn requests_to_the_proxy() {
             assert!(range.is_none_or(|(first, length)| length == 0 || first + length <= 9));
         };
         drop(crate::platform::http::server::exchange(bytes, &answer));
+    });
+}
+
+#[test]
+fn bake_and_compose_files() {
+    let hcl = r#"variable "TAG" { default = "1.2" }
+function "name" {
+  params = [x]
+  result = format("%s-%03d", substr(upper(x), 0, 2), 7 % 4)
+}
+group "default" { targets = ["app"] }
+target "base" { args = { A = TAG == "" ? null : "${element(split(".", TAG), 3)}" } }
+target "app" {
+  name = "app-${it}"
+  matrix = { it = [for n in range(1, 3) : "v${n}"] }
+  inherits = ["base"]
+  tags = ["r.test/a:${name(it)}", regex_replace("a.b", "\\.", "-")]
+  output = ["type=image,push=true"]
+  ulimits = ["nofile=1:2"]
+}"#;
+    let json = r#"{"variable": {"A": {"default": 1}}, "target": {"default": {"tags": ["a:${A + 1}"]}}}"#;
+    let compose = "x-b: &b {context: ., args: [A=1, B]}\nservices:\n  a:\n    image: ${I:-a}:${T+b}$$\n    \
+                   build: {<<: *b, shm_size: 2gb, secrets: [s], x-bake: {platforms: [arm64]}}\nsecrets: {s: {file: f}}\n";
+    texts(&[hcl, json, compose], |text| {
+        for name in ["docker-bake.hcl", "docker-bake.json", "compose.yaml"] {
+            let file = buildx::BakeFile { name: name.into(), text: text.into() };
+            let selection = buildx::Definition::read(&[file], &Default::default()).and_then(|it| it.select(&[], &[]));
+            for (name, target) in selection.iter().flat_map(|selection| &selection.targets) {
+                buildx::Plan::of_bake(name, target).ok();
+            }
+        }
     });
 }
 
