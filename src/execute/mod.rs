@@ -9,6 +9,7 @@ mod copy;
 mod debs;
 mod finish;
 mod given;
+mod head_start;
 mod last_layer;
 mod models;
 mod options;
@@ -160,7 +161,7 @@ impl<'a> Run<'_, 'a> {
             Operation::Place(copy) => copy::add(assembly, given, copy),
             Operation::Copy(copy) => transfers::add(assembly, given, copy),
             Operation::Run(run) => step::add(assembly, given, run, self.setting(id)),
-            Operation::Ship => ship::run(assembly),
+            Operation::Ship => ship::run(assembly, &self.builder.steps.copies),
             Operation::StepWheels(wheels) => step_wheels::add(assembly, wheels, &given.node.site.step),
             Operation::Model(model) => models::add(assembly, model, label),
             Operation::Describe(description) => last_layer::add(assembly, description, label),

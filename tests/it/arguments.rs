@@ -63,6 +63,14 @@ fn what_is_computed_from_a_secret_needs_that_secret() {
 
     project.dockerfile("RUN --mount=type=secret,id=keys cp /run/secrets/keys /kept");
     project.mlimg("build Dockerfile --secret id=keys,src=keys/credentials").exits(1).says(&["/kept holds the secret"]);
+
+    // A large file is searched later than a small one.
+    project.dockerfile("RUN --mount=type=secret,id=keys head -c 20971510 /dev/zero | cat - /run/secrets/keys >/large");
+    for flag in ["", "--no-lock"] {
+        let build = format!("build Dockerfile {flag} --secret id=keys,src=keys/credentials");
+        project.mlimg(&build).exits(1).says(&["/large holds the secret"]);
+    }
+    assert_eq!(project.shell("grep -rl madeUp store || :").ok(), "");
 }
 
 #[test]

@@ -46,6 +46,36 @@ fn a_small_pin_leaves_the_large_packages_layers_and_their_wheels_are_spliced() {
 }
 
 #[test]
+fn a_layer_is_the_same_whether_its_wheel_is_inflated_during_the_step_during_the_proof_or_after_both() {
+    let mut project = Project::new();
+    let _upstream = Upstream::start(&project);
+    let data = Vec::from_iter(noise(1, 9 << 20).into_iter().map(|byte| byte | 3));
+    upstream::wheel(&project, &Wheel::new("large", "1").file("large/data", data).with_hashes());
+    let install = "pip install -q --no-cache-dir --break-system-packages -i https://web.test/simple large";
+    let base = format!("FROM oci:{}", DEBIAN.folder.display());
+    project.write("app/Dockerfile", format!("{base}\nRUN {install} && sleep 3"));
+    let layer_after = |project: &Project, build: &str| {
+        // With so many jobs, other tests do not take all the spare time.
+        project.mlimg(&format!("build app {build} --jobs 64 -o oci:out")).ok();
+        let image = Layout::read(&project.path("out"));
+        let position = Layout::read(&DEBIAN.folder).layers().len();
+        assert_eq!(labels(&image)[position], "pip large==1");
+        let has_ending = !project.shell("ls store/memo | grep ^ending || :").ok().is_empty();
+        ((image.layers()[position].clone(), image.config["rootfs"]["diff_ids"][position].clone()), has_ending)
+    };
+
+    project.empty_the_store();
+    project.mlimg("lock app").ok();
+    let (after_both, has_ending) = layer_after(&project, "--locked");
+    assert!(!has_ending);
+    project.empty_the_store();
+    assert_eq!(layer_after(&project, "--locked"), (after_both.clone(), true));
+    project.empty_the_store();
+    project.shell("rm -r app/Dockerfile.lock*").ok();
+    assert_eq!(layer_after(&project, ""), (after_both, false));
+}
+
+#[test]
 fn what_a_later_step_deletes_or_replaces_is_not_shipped() {
     need!("busybox");
     let project = Project::with_empty_store();

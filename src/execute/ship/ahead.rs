@@ -3,6 +3,7 @@
 //! A layer is remembered by its files, so the image takes one of these only if the proven run gave the very same.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
@@ -39,7 +40,8 @@ fn pack_large_packages(image: &Assembly, listeners: &Listeners, is_over: &Atomic
     let workers = (image.machine.workers - 1).clamp(1, MOST_WORKERS);
     parallel::map(workers, &groups, |group| {
         if !is_over.load(Ordering::Relaxed) {
-            listeners.announce(&layer_of(image, group, &merged.with_parents(&group.paths)?, &unshipped.wheels, 1)?);
+            let files = merged.with_parents(&group.paths)?;
+            listeners.announce(&layer_of(image, group, &files, &unshipped.wheels, HashMap::new(), 1)?);
         }
         Ok(())
     })?;

@@ -7,15 +7,17 @@ mod plan;
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
 
 use anyhow::{Context, Result};
 
 use super::assembly::{Assembly, cached_layer};
+use super::head_start::{self, InstalledCopies};
 use super::unshipped::{LooseStep, Unshipped, Wheels};
 use crate::documents::sizes::{self, Sizes};
 use crate::inputs::record::{Fetcher, Response};
-use crate::oci::layer::{Layer, Loose, Places};
+use crate::oci::layer::{Fingerprint, Layer, Loose, Places, Streams};
 use crate::packages::owners::Owners;
 use crate::packages::python::members_of;
 use crate::platform::parallel;
@@ -33,7 +35,7 @@ key! {
     struct Shipped: "shipped" => Layer { files: Digest, wheels: Vec<Digest> }
 }
 
-pub fn run(assembly: &mut Assembly) -> Result<()> {
+pub fn run(assembly: &mut Assembly, copies: &InstalledCopies) -> Result<()> {
     let store = assembly.machine.store;
     let unshipped = assembly.unshipped.take().context("the image has no loose layers")?;
     let (merged, groups) = grouped(assembly, &unshipped)?;
@@ -42,7 +44,8 @@ pub fn run(assembly: &mut Assembly) -> Result<()> {
     by_size.sort_by_key(|(_, group)| Reverse(group.size));
     let workers = assembly.machine.workers.min(MOST_WORKERS);
     let mut layers = parallel::map(workers, &by_size, |(position, group)| {
-        let layer = layer_of(assembly, group, &merged.with_parents(&group.paths)?, &unshipped.wheels, workers)?;
+        let files = merged.with_parents(&group.paths)?;
+        let layer = layer_of(assembly, group, &files, &unshipped.wheels, copies.take(&files), workers)?;
         assembly.listeners.announce(&layer);
         Ok((*position, layer))
     })?;
@@ -86,7 +89,14 @@ fn sizes_of(merged: &Merged, steps: &[LooseStep]) -> Sizes {
     sizes
 }
 
-fn layer_of(assembly: &Assembly, group: &Group, files: &Loose, wheels: &Wheels, workers: usize) -> Result<Layer> {
+fn layer_of(
+    assembly: &Assembly,
+    group: &Group,
+    files: &Loose,
+    wheels: &Wheels,
+    copies: HashMap<Fingerprint, File>,
+    workers: usize,
+) -> Result<Layer> {
     let Assembly { machine, format, .. } = *assembly;
     let store = machine.store;
     let wheels = wheels.of_owners(|owner| group.owners.contains(owner));
@@ -100,11 +110,12 @@ fn layer_of(assembly: &Assembly, group: &Group, files: &Loose, wheels: &Wheels, 
         let lost = wheels.responses().filter(|wheel| wheel.blob().is_some_and(|blob| !store.has(&blob)));
         Fetcher { machine, layers: &[] }.ahead(&Vec::from_iter(lost.cloned()))?;
         store.gather(files.holders().into_iter())?;
-        let mut streams = Places::new();
+        let mut places = Places::new();
         for wheel in wheels.responses().filter_map(Response::blob) {
-            streams.extend(members_of(store, wheel)?);
+            places.extend(members_of(store, wheel)?);
         }
-        streams.retain(|content, _| content.size >= format.spliced_from);
-        files.compress(store, &streams, workers)
+        places.retain(|content, _| content.size >= format.spliced_from);
+        let inflated = head_start::inflated(store, &places, copies);
+        files.compress(store, &Streams { places, inflated }, workers)
     })
 }

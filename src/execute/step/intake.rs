@@ -41,7 +41,10 @@ pub fn layer_of(step: &Step, folder: PathBuf, forbidden: Vec<Forbidden>, respons
     let sandbox = &step.assembly.machine.sandbox;
     let layer = sandbox.take_in(&folder, Vec::new(), forbidden, stock(step, responses)?);
     let layer = layer.inspect_err(|_| drop(sandbox.remove(folder.clone())));
-    let layer = layer.with_context(|| format!("cannot collect the files of {}", step.title()))?;
+    let (layer, files) = layer.with_context(|| format!("cannot collect the files of {}", step.title()))?;
+    if step.precedes_packing() {
+        step.setting.shared.copies.keep(step.assembly.machine.store, &files, &folder);
+    }
     let mut above = step.setting.graph.built_on(step.setting.id).skip(1);
     if above.any(|node| matches!(node.operation, Operation::Run(_))) {
         sandbox.adopt(folder, &layer)?;

@@ -15,7 +15,7 @@ use crate::graph::{FirstRun, Pins, Recording};
 use crate::inputs::cut::carry;
 use crate::inputs::record::{Response, Secrets};
 use crate::machine::sandbox::Forbidden;
-use crate::oci::layer::{Layer, Loose, Places};
+use crate::oci::layer::{Layer, Loose, Streams};
 use crate::platform::store::{Digest, key};
 use crate::text;
 
@@ -155,7 +155,7 @@ impl Chance<'_> {
             replay.result = StepResult::only(layer);
         } else {
             // It must travel as one blob.
-            recording.kept = Some(Loose::read(store, &layer)?.compress(store, &Places::new(), machine.workers)?);
+            recording.kept = Some(Loose::read(store, &layer)?.compress(store, &Streams::default(), machine.workers)?);
             replay.result = StepResult { layer: recording.kept, ..StepResult::default() };
             proof::warn_of_kept(step, &replay.result, &names);
         }

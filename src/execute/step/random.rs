@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::differences::{Files, parent_of};
 use crate::inputs::cut::carry;
-use crate::oci::layer::{Entry, Fingerprint, Item, Kind, Layer, Loose, Place, Places};
+use crate::oci::layer::{Entry, Fingerprint, Item, Kind, Layer, Loose, Place, Streams};
 use crate::platform::store::Store;
 
 /// One entry of such a layer. No file can have this name.
@@ -76,7 +76,7 @@ pub fn for_carrying(store: &Store, random: &Loose, largest: u64, private: &[Stri
     if random.items.values().map(|item| item.entry.size()).sum::<u64>() > largest * 1032 {
         return Ok(None);
     }
-    let layer = random.compress(store, &Places::new(), 1)?;
+    let layer = random.compress(store, &Streams::default(), 1)?;
     if layer.blob.size > largest {
         return Ok(None);
     }

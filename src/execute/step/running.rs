@@ -11,7 +11,7 @@ use super::setting::Step;
 use crate::execute::assembly::{Assembly, StepResult};
 use crate::execute::clock::Clock;
 use crate::execute::script::{Results, Script};
-use crate::execute::transfers;
+use crate::execute::{head_start, transfers};
 use crate::graph::Program;
 use crate::inputs::record::{self, Access, Mode, Response, Secrets, Tape};
 use crate::machine::sandbox::Forbidden;
@@ -62,7 +62,9 @@ impl Step<'_, '_> {
         if !self.run.is_recorded() {
             return run(None);
         }
-        let result = record::serve(tape, |access| run(Some(access)));
+        let serve = || record::serve(tape, |access| run(Some(access)));
+        let machine = self.assembly.machine;
+        let result = if self.precedes_packing() { head_start::inflate_during(machine, tape, serve) } else { serve() };
         tape.verdict(&result).map_or(result, |refusal| Err(refusal.context(format!("{} failed", self.title()))))
     }
 

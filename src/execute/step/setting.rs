@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 use crate::documents::manifest::Variable;
 use crate::execute::assembly::{Assembly, StepReport, StepResult};
 use crate::execute::given::Given;
-use crate::execute::options::Options;
+use crate::execute::head_start::InstalledCopies;
+use crate::execute::options::{Network, Options};
 use crate::graph::{Graph, Node, NodeId, Operation, Pins, Recording, Run, Site};
 use crate::inputs::record::{Fetcher, Response, Secrets};
 use crate::platform::store::Digest;
@@ -36,6 +37,7 @@ pub struct Shared {
     pub setback: OnceLock<Setback>,
     /// Whether the downloads of all the steps could be had.
     pub preflight: OnceLock<Result<(), Problem>>,
+    pub copies: InstalledCopies,
 }
 
 /// What has become of the other nodes.
@@ -91,6 +93,11 @@ impl Step<'_, '_> {
     /// Whether that may be taken in the place of running it.
     pub fn takes(&self, result: &StepResult) -> bool {
         !self.is_rerun && result.is_usable(self.assembly.machine)
+    }
+
+    /// Whether this run leaves loose files, and its builder goes on to pack them.
+    pub fn precedes_packing(&self) -> bool {
+        self.assembly.unshipped.is_some() && matches!(self.setting.options.network, Network::Open | Network::Closed)
     }
 
     pub fn pins(&self) -> Pins {

@@ -23,7 +23,15 @@ pub struct Stock {
 
 impl Sandbox<'_> {
     /// The files of `folder` as a loose layer, without those at and below `skip`. `forbidden` is that of their capture.
-    pub fn take_in(&self, folder: &Path, skip: Vec<PathBuf>, forbidden: Vec<Forbidden>, stock: Stock) -> Result<Layer> {
+    ///
+    /// It also returns the layer's files, with the places of those at least that were in `stock`.
+    pub fn take_in(
+        &self,
+        folder: &Path,
+        skip: Vec<PathBuf>,
+        forbidden: Vec<Forbidden>,
+        stock: Stock,
+    ) -> Result<(Layer, Loose)> {
         let store = self.store;
         let results = store.temporary_folder()?;
         let intake = Intake {
@@ -38,10 +46,10 @@ impl Sandbox<'_> {
         self.order(Work::TakeIn(intake), Self::silent())?;
         let mut loose = Loose::of_index(fs_err::File::open(results.path().join(INDEX))?, Digest::of(INDEX))?;
         let layer = loose.as_layer(store)?;
-        if layer.is_at_hand(store) {
-            return Ok(layer);
-        }
         loose.places = stock.places;
+        if layer.is_at_hand(store) {
+            return Ok((layer, loose));
+        }
         let downloads = HashMap::<_, _>::from_iter(stock.downloads.iter().map(|blob| (blob.digest, *blob)));
         for content in loose.items.values().filter_map(|item| item.content) {
             loose.places.extend(downloads.get(&content.sha256).map(|blob| (content, Place::whole(*blob))));
@@ -49,7 +57,7 @@ impl Sandbox<'_> {
         for pack in serde_json::from_slice::<Vec<FinishedPack>>(&fs_err::read(results.path().join(PACKS))?)? {
             loose.places.extend(pack.adopt(store)?);
         }
-        loose.save_places(store, &layer).map(|()| layer)
+        loose.save_places(store, &layer).map(|()| (layer, loose))
     }
 
     /// Takes `folder`, which `layer` was made of, for that layer unpacked.

@@ -1,10 +1,11 @@
 //! One gzip member, made of freshly compressed chunks and of deflate streams taken over as they
 //! are. One member matters: some readers stop after the first.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 
 use zlib_rs::{Deflate, DeflateFlush};
 
+use super::ending::Ending;
 use super::inflate::BlockInflater;
 use crate::platform::parallel;
 use crate::platform::store::{Digest, Hasher};
@@ -125,14 +126,43 @@ impl<W: Write> GzipWriter<W> {
         }
         self.output.write_all(&window[..end / 8])?;
         if end % 8 != 0 {
-            // The stored block's header is three zero bits, which may spill into another byte.
-            let last = [window[end / 8] & ((1 << (end % 8)) - 1), 0];
-            self.output.write_all(&last[..if end % 8 > 5 { 2 } else { 1 }])?;
-            self.output.write_all(&EMPTY_STORED_BLOCK)?;
+            fill_up(&mut self.output, window[end / 8], end % 8)?;
         }
         self.crc.combine(&actual_crc);
         self.size += size;
         Ok(unchanged)
+    }
+
+    /// Gives the bytes that [`Self::splice`] would, and inflates nothing. `content` is what the stream inflates to.
+    pub fn splice_with(
+        &mut self,
+        stream: impl Read,
+        Ending { last_block, end }: Ending,
+        content: impl Read,
+        (size, crc): (u64, u32),
+    ) -> io::Result<()> {
+        self.compress_pending()?;
+        let mut stream = BufReader::with_capacity(BUFFER, stream);
+        copy_exactly(&mut stream, last_block / 8, &mut self.output)?;
+        self.output.write_all(&[next_byte(&mut stream)? & !(1 << (last_block % 8))])?;
+        // No block is so short as to end in the byte in which it starts.
+        copy_exactly(&mut stream, end / 8 - last_block / 8 - 1, &mut self.output)?;
+        if end % 8 != 0 {
+            fill_up(&mut self.output, next_byte(&mut stream)?, (end % 8) as usize)?;
+        }
+
+        let mut content = content.take(size);
+        let mut actual_crc = crc32fast::Hasher::new();
+        while let count @ 1.. = content.read(&mut self.inflated)? {
+            actual_crc.update(&self.inflated[..count]);
+            self.hasher.update(&self.inflated[..count]);
+        }
+        if content.limit() > 0 || actual_crc.clone().finalize() != crc {
+            return Err(io::Error::other("an installed file has changed since its step ended"));
+        }
+        self.crc.combine(&actual_crc);
+        self.size += size;
+        Ok(())
     }
 
     /// Returns the output, and the digest of what it decompresses to.
@@ -143,6 +173,29 @@ impl<W: Write> GzipWriter<W> {
         self.output.write_all(&(self.size as u32).to_le_bytes())?;
         Ok((self.output, self.hasher.finish()))
     }
+}
+
+/// Writes a stream's last `byte`, of which so many `bits` are its own, and an empty stored block.
+fn fill_up(output: &mut impl Write, byte: u8, bits: usize) -> io::Result<()> {
+    // The stored block's header is three zero bits, which may spill into another byte.
+    let last = [byte & ((1 << bits) - 1), 0];
+    output.write_all(&last[..if bits > 5 { 2 } else { 1 }])?;
+    output.write_all(&EMPTY_STORED_BLOCK)
+}
+
+fn next_byte(stream: &mut impl Read) -> io::Result<u8> {
+    let mut byte = [0];
+    stream.read_exact(&mut byte).map(|()| byte[0])
+}
+
+fn copy_exactly(stream: &mut impl BufRead, count: u64, output: &mut impl Write) -> io::Result<()> {
+    let mut part = stream.take(count);
+    while let piece @ [_, ..] = part.fill_buf()? {
+        output.write_all(piece)?;
+        let length = piece.len();
+        part.consume(length);
+    }
+    if part.limit() > 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
 }
 
 fn compress(chunk: &[u8]) -> anyhow::Result<Vec<u8>> {
@@ -232,7 +285,7 @@ mod tests {
             ),
             read_size in prop_oneof![1..20usize, 1..400_000usize],
         ) {
-            let mut writers = [(); 3].map(|()| GzipWriter::new(Vec::new(), 1).unwrap());
+            let mut writers = [(); 4].map(|()| GzipWriter::new(Vec::new(), 1).unwrap());
             let mut expected = Vec::new();
             for (seed, length, alphabet, level, flush_every, gap) in members {
                 let (between, data) = (noise(!seed, gap, 7), noise(seed, length, alphabet));
@@ -243,12 +296,14 @@ mod tests {
                 let same = writers[1].splice(stream.as_slice(), length as u64, crc).unwrap() as usize;
                 prop_assert!(writers[1].output[start..][..same] == stream[..same]);
                 writers[2].splice(Trickle(&stream, read_size), length as u64, crc).unwrap();
+                let ending = Ending::of(BufReader::new(Trickle(&stream, read_size)), length as u64, crc).unwrap();
+                writers[3].splice_with(stream.as_slice(), ending, data.as_slice(), (length as u64, crc)).unwrap();
                 expected.extend(between.into_iter().chain(data));
             }
-            let [plain, spliced, trickled] = writers.map(|writer| writer.finish().unwrap());
+            let [plain, spliced, trickled, unread] = writers.map(|writer| writer.finish().unwrap());
             prop_assert!(gunzip(&plain.0) == expected && gunzip(&spliced.0) == expected);
             prop_assert_eq!([plain.1, spliced.1], [Digest::of(&expected); 2]);
-            prop_assert!(spliced == trickled);
+            prop_assert!(spliced == trickled && spliced == unread);
         }
 
         #[test]
@@ -258,10 +313,24 @@ mod tests {
             let place = place % stream.len();
             if cut { stream.truncate(place) } else { stream[place] ^= 1 << bit }
             let mut writer = GzipWriter::new(Vec::new(), 1).unwrap();
-            if writer.splice(stream.as_slice(), data.len() as u64, crc32fast::hash(&data)).is_ok() {
+            let (size, crc) = (data.len() as u64, crc32fast::hash(&data));
+            let is_taken = writer.splice(stream.as_slice(), size, crc).is_ok();
+            prop_assert_eq!(Ending::of(stream.as_slice(), size, crc).is_ok(), is_taken);
+            if is_taken {
                 prop_assert!(gunzip(&writer.finish().unwrap().0) == data);
             }
         }
+    }
+
+    #[test]
+    fn a_stream_is_not_spliced_with_another_content() {
+        let stream = deflate(b"right", 6, usize::MAX);
+        let crc = crc32fast::hash(b"right");
+        let ending = Ending::of(stream.as_slice(), 5, crc).unwrap();
+        let is_taken = |content: &str| {
+            GzipWriter::new(Vec::new(), 1).unwrap().splice_with(&*stream, ending, content.as_bytes(), (5, crc)).is_ok()
+        };
+        assert_eq!(["right", "wrong", "righ"].map(is_taken), [true, false, false]);
     }
 
     #[test]

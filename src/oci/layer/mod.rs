@@ -1,6 +1,7 @@
 //! Layers: writing them byte for byte the same, and reading what they hold.
 
 mod archive;
+mod ending;
 mod entry;
 mod gzip;
 mod inflate;
@@ -17,12 +18,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::platform::store::{Blob, Digest, Store};
 pub use archive::{TarEntry, check_zip, each_entry, is_over_a_limit};
+pub use ending::Ending;
 pub use entry::{END_OF_ARCHIVE, Entry, Kind, padding};
 pub use listing::{Listed, Shape, Whiteout, clean_path, each_listed, list, note_listing, read_files, whiteout};
-pub use loose::{Coding, Fingerprint, FinishedPack, Inode, Item, Loose, Pack, Place, Places};
+pub use loose::{Coding, Fingerprint, FinishedPack, Inode, Item, Loose, Pack, Place, Places, Streams};
 pub use reading::{REAL_OWNER, entry_of, is_portable_xattr};
 pub use tree::{Node, Tree};
-pub use writer::{LayerWriter, to_zstd};
+pub use writer::{Inflated, LayerWriter, to_zstd};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Compression {

@@ -1,12 +1,13 @@
 //! Writes a layer into the store.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
 use super::gzip::GzipWriter;
-use super::{Compression, END_OF_ARCHIVE, Entry, Layer, padding};
+use super::{Compression, END_OF_ARCHIVE, Ending, Entry, Layer, padding};
 use crate::platform::store::{BlobWriter, Store};
 use crate::report::progress::Task;
 
@@ -16,6 +17,12 @@ pub fn to_zstd(store: &Store, layer: &Layer, level: i32) -> Result<Layer> {
     let mut encoder = zstd::Encoder::new(store.writer()?, level)?;
     io::copy(&mut super::decompress(task.watch(store.open_blob(&layer.blob.digest)?))?, &mut encoder)?;
     Ok(Layer { blob: encoder.finish()?.commit()?, compression: Compression::Zstd, ..*layer })
+}
+
+/// What inflating a stream would give.
+pub struct Inflated {
+    pub ending: Ending,
+    pub file: File,
 }
 
 /// The caller gives entries in path order, parents first.
@@ -46,6 +53,15 @@ impl<'a> LayerWriter<'a> {
         let same = self.0.splice(stream, entry.size(), crc)?;
         self.0.write_all(padding(entry.size()))?;
         Ok(start..start + same)
+    }
+
+    /// The same for a stream that need not be inflated.
+    pub fn append_inflated(&mut self, entry: &Entry, stream: impl Read, inflated: &Inflated, crc: u32) -> Result<()> {
+        let mut content = &inflated.file;
+        content.rewind()?;
+        self.0.write_all(&entry.header())?;
+        self.0.splice_with(stream, inflated.ending, content, (entry.size(), crc))?;
+        Ok(self.0.write_all(padding(entry.size()))?)
     }
 
     /// A layer of entries that are already in tar form.

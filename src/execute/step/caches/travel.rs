@@ -62,7 +62,7 @@ pub fn send(step: &Step, mounted: &Mounted, folder: &mut CacheFolder, holdings: 
     let earlier = folder.note.shared.and_then(|layer| Loose::read(store, &layer).ok()).unwrap_or_default();
     let skip = if folder.downloads == Downloads::Needed { Vec::new() } else { holdings.downloads };
     let stock = Stock { places: worth_keeping(earlier.places), ..Stock::default() };
-    folder.note.shared = Some(machine.sandbox.take_in(&folder.files, skip, Vec::new(), stock)?);
+    folder.note.shared = Some(machine.sandbox.take_in(&folder.files, skip, Vec::new(), stock)?.0);
     store.share_as_latest(&LatestOf { cache: folder.name }, &folder.note)
 }
 

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::listing::{self, Listed, Shape};
-use super::{Compression, END_OF_ARCHIVE, Entry, Kind, Layer, LayerWriter, entry_of, padding};
+use super::{Compression, END_OF_ARCHIVE, Entry, Inflated, Kind, Layer, LayerWriter, entry_of, padding};
 use crate::platform::store::{Blob, Digest, Hasher, Store, key};
 pub use pack::{FinishedPack, Pack};
 pub use place::{Coding, Fingerprint, Place, Places};
@@ -55,6 +55,14 @@ pub struct Item {
 pub struct Loose {
     pub items: BTreeMap<PathBuf, Item>,
     pub places: Places,
+}
+
+/// The deflate streams that a layer may take over.
+#[derive(Default)]
+pub struct Streams {
+    pub places: Places,
+    /// For some of those. It saves time, and changes no byte.
+    pub inflated: HashMap<Fingerprint, Inflated>,
 }
 
 impl Item {
@@ -210,15 +218,20 @@ impl Loose {
     }
 
     /// As a gzip layer. A content that has a deflate stream among `streams` is not compressed again.
-    pub fn compress(&self, store: &Store, streams: &Places, workers: usize) -> Result<Layer> {
+    pub fn compress(&self, store: &Store, streams: &Streams, workers: usize) -> Result<Layer> {
         let mut writer = LayerWriter::on_cores(store, workers)?;
         for (entry, item) in self.in_tar() {
-            match item.content.filter(|_| entry.size() > 0) {
-                None => writer.append(&entry, io::empty())?,
-                Some(content) => match streams.get(&content).filter(|place| place.coding == Coding::Deflate) {
-                    Some(place) => _ = writer.append_deflated(&entry, place.open_raw(store)?, content.crc)?,
-                    None => writer.append(&entry, self.open(store, item)?)?,
-                },
+            let Some(content) = item.content.filter(|_| entry.size() > 0) else {
+                writer.append(&entry, io::empty())?;
+                continue;
+            };
+            let Some(place) = streams.places.get(&content).filter(|place| place.coding == Coding::Deflate) else {
+                writer.append(&entry, self.open(store, item)?)?;
+                continue;
+            };
+            match streams.inflated.get(&content) {
+                Some(inflated) => writer.append_inflated(&entry, place.open_raw(store)?, inflated, content.crc)?,
+                None => _ = writer.append_deflated(&entry, place.open_raw(store)?, content.crc)?,
             }
         }
         let layer = writer.finish()?;

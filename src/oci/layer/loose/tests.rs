@@ -37,7 +37,7 @@ fn a_layer_comes_back_whole_from_its_loose_form() {
     let mut tar = Vec::new();
     loose.write_tar(&store, &mut tar).unwrap();
     assert_eq!(Digest::of(tar), packed.diff_id);
-    assert_eq!(loose.compress(&store, &Places::new(), 2).unwrap(), packed);
+    assert_eq!(loose.compress(&store, &Streams::default(), 2).unwrap(), packed);
 }
 
 #[test]
