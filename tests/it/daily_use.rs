@@ -70,6 +70,8 @@ fn loading_takes_names_and_dockers_current_context() {
     project.variables.push(("DOCKER_HOST", String::new()));
     project.shell("docker context create other --docker host=unix://$PWD/other.sock; docker context use other").ok();
     project.mlimg("build app.toml --load").exits(3).says(&["other.sock"]);
+    project.variables.push(("DOCKER_CONTEXT", "missing".into()));
+    project.mlimg("build app.toml --load").exits(3).says(&["the Docker context `missing`"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
+use crate::machine::docker;
 use crate::platform::files;
 use crate::report::Problem;
 use crate::text;
@@ -21,9 +22,7 @@ struct Places {
 
 impl Places {
     fn find() -> Result<Self> {
-        let stated = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let folder =
-            stated.or_else(|| Some(std::env::home_dir()?.join(".docker"))).context("set HOME or DOCKER_CONFIG")?;
+        let folder = docker::settings_folder().context("set HOME or DOCKER_CONFIG")?;
         Ok(Self {
             plugin: folder.join("cli-plugins").join(PLUGIN),
             config: folder.join("config.json"),

@@ -1,6 +1,7 @@
 //! A Docker engine, or podman's service: moving images in and out, and running them.
 
 mod container;
+mod context;
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -16,6 +17,7 @@ use crate::oci::image::{Platform, write_archive};
 use crate::platform::store::{Digest, Store, key};
 use crate::report::{Problem, progress::Task};
 pub use container::Container;
+pub use context::settings_folder;
 
 key! {
     struct ManifestOf<'a>: "loaded" => Digest { id: &'a str }
@@ -34,21 +36,13 @@ pub struct Engine {
     runtime: tokio::runtime::Runtime,
 }
 
-/// The address that `docker` itself would use.
-fn current_context() -> Option<String> {
-    let mut command = std::process::Command::new("docker");
-    command.args(["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
-    let is_stated = std::env::var_os("DOCKER_HOST").is_some_and(|host| !host.is_empty());
-    let output = (!is_stated).then(|| command.output().ok()).flatten().filter(|output| output.status.success())?;
-    Some(String::from_utf8(output.stdout).ok()?.trim().to_owned()).filter(|address| address.contains("://"))
-}
-
 impl Engine {
     /// The one at `DOCKER_HOST`, or of the current context, or at the usual socket. Exits 3 if none answers.
     pub fn connect() -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let address = context::address()?;
         let client = runtime.block_on(async {
-            let client = match current_context() {
+            let client = match address {
                 Some(address) => bollard::Docker::connect_with_host(&address),
                 None => bollard::Docker::connect_with_defaults(),
             };
