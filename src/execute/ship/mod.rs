@@ -16,7 +16,9 @@ use super::assembly::{Assembly, cached_layer};
 use super::head_start::{self, InstalledCopies};
 use super::unshipped::{LooseStep, Unshipped, Wheels};
 use crate::documents::sizes::{self, Sizes};
+use crate::format::Format;
 use crate::inputs::record::{Fetcher, Response};
+use crate::machine::Machine;
 use crate::oci::layer::{Fingerprint, Layer, Loose, Places, Streams};
 use crate::packages::owners::Owners;
 use crate::packages::python::members_of;
@@ -45,7 +47,15 @@ pub fn run(assembly: &mut Assembly, copies: &InstalledCopies) -> Result<()> {
     let workers = assembly.machine.workers.min(MOST_WORKERS);
     let mut layers = parallel::map(workers, &by_size, |(position, group)| {
         let files = merged.with_parents(&group.paths)?;
-        let layer = layer_of(assembly, group, &files, &unshipped.wheels, copies.take(&files), workers)?;
+        let layer = layer_of(
+            assembly.machine,
+            assembly.format,
+            group,
+            &files,
+            &unshipped.wheels,
+            copies.take(&files),
+            workers,
+        )?;
         assembly.listeners.announce(&layer);
         Ok((*position, layer))
     })?;
@@ -90,14 +100,14 @@ fn sizes_of(merged: &Merged, steps: &[LooseStep]) -> Sizes {
 }
 
 fn layer_of(
-    assembly: &Assembly,
+    machine: &Machine,
+    format: Format,
     group: &Group,
     files: &Loose,
     wheels: &Wheels,
     copies: HashMap<Fingerprint, File>,
     workers: usize,
 ) -> Result<Layer> {
-    let Assembly { machine, format, .. } = *assembly;
     let store = machine.store;
     let wheels = wheels.of_owners(|owner| group.owners.contains(owner));
     let key = Shipped { files: files.digest()?, wheels: wheels.0.keys().copied().collect() };
