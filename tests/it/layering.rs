@@ -76,6 +76,37 @@ fn a_layer_is_the_same_whether_its_wheel_is_inflated_during_the_step_during_the_
 }
 
 #[test]
+fn a_wheel_is_read_again_only_if_its_layer_must_be_made_again() {
+    let project = Project::with_empty_store();
+    let _upstream = Upstream::start(&project);
+    let large = Wheel::new("large", "1").file("large/data", noise(1, 9 << 20)).with_hashes();
+    upstream::wheel(&project, &large);
+    let base = format!("FROM oci:{}", DEBIAN.folder.display());
+    let download = "test -e /wheels/large* || pip download -q -i https://web.test/simple -d /wheels large";
+    let install = "pip install -q --no-cache-dir --break-system-packages /wheels/large*";
+    let step = format!("RUN --mount=type=cache,target=/wheels {download}; {install}");
+    project.write("app/Dockerfile", format!("{base}\nCOPY code /\n{step}"));
+    let files_with = |code: &str| {
+        project.write("app/code", code);
+        project.mlimg("build app --no-lock -o oci:out").ok();
+        let image = Layout::read(&project.path("out"));
+        let position = Layout::read(&DEBIAN.folder).layers().len();
+        assert_eq!(labels(&image)[position], "pip large==1");
+        image.config["rootfs"]["diff_ids"][position].clone()
+    };
+    let first = files_with("1");
+
+    // A build that reads the wheel notices this, and removes it.
+    let stored = format!("store/blobs/{}", crate::support::sha256(&large.bytes()));
+    project.shell(&format!("chmod u+w {stored}; printf damage | dd of={stored} bs=1 seek=99999 conv=notrunc")).ok();
+    assert_eq!(files_with("2"), first);
+    assert!(project.path(&stored).exists());
+    project.shell("rm store/memo/shipped-*").ok();
+    assert_eq!(files_with("3"), first);
+    assert!(!project.path(&stored).exists());
+}
+
+#[test]
 fn what_a_later_step_deletes_or_replaces_is_not_shipped() {
     need!("busybox");
     let project = Project::with_empty_store();
