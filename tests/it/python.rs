@@ -129,6 +129,19 @@ fn two_wheels_may_share_a_path_only_with_the_same_bytes_or_a_winner() {
 }
 
 #[test]
+fn a_wheel_may_not_have_a_file_where_another_has_a_folder() {
+    let project = Project::new();
+    Wheel::new("one", "1").file("pkg", "").save(&project);
+    // This name lies between the other two.
+    Wheel::new("near", "1").file("pkg.py", "").save(&project);
+    Wheel::new("other", "1").file("pkg/a", "").save(&project);
+    project.pip(&DEBIAN.folder, "packages = [\"one\", \"near\"]");
+    project.mlimg("lock app.toml").ok();
+    project.pip(&DEBIAN.folder, "packages = [\"one\", \"near\", \"other\"]");
+    project.mlimg("lock app.toml").exits(1).says(&["one has a file at", "/pkg, where other has a folder"]);
+}
+
+#[test]
 fn an_apt_owned_package_is_shadowed_and_nothing_is_deleted() {
     let project = Project::new();
     Wheel::new("blinker", "99").save(&project);

@@ -1,7 +1,6 @@
 //! Where a wheel's files go, as pip would put them.
 
-use std::collections::BTreeMap;
-
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -27,8 +26,6 @@ pub struct File {
     pub logical: String,
     pub content: Content,
     pub is_executable: bool,
-    /// RECORD's hash and size columns.
-    recorded: [String; 2],
 }
 
 impl File {
@@ -40,8 +37,18 @@ impl File {
     }
 
     fn generated(logical: String, bytes: Vec<u8>, is_executable: bool) -> Self {
-        let hash = format!("sha256={}", BASE64_URL_SAFE_NO_PAD.encode(Digest::of(&bytes).bytes()));
-        Self { logical, recorded: [hash, bytes.len().to_string()], content: Content::Bytes(bytes), is_executable }
+        Self { logical, content: Content::Bytes(bytes), is_executable }
+    }
+
+    /// RECORD's hash and size columns. `stated` has the wheel's own, by member.
+    fn columns(&self, stated: &HashMap<String, [String; 2]>) -> [String; 2] {
+        match &self.content {
+            Content::Member { name, .. } => stated.get(name).cloned().unwrap_or_default(),
+            Content::Bytes(bytes) => {
+                let hash = BASE64_URL_SAFE_NO_PAD.encode(Digest::of(bytes).bytes());
+                [format!("sha256={hash}"), bytes.len().to_string()]
+            }
+        }
     }
 }
 
@@ -57,6 +64,8 @@ pub struct Layout {
     pub yielded: Vec<String>,
     site: String,
     pub record_path: String,
+    /// The wheel's own, which is parsed only if its layer is written.
+    stated_record: String,
 }
 
 impl Layout {
@@ -69,7 +78,6 @@ impl Layout {
         );
         let is_pure = fields(&description, "Root-Is-Purelib").iter().any(|value| value.eq_ignore_ascii_case("true"));
         let site = if is_pure { &scheme.purelib } else { &scheme.platlib };
-        let mut recorded = read_record(&record)?;
 
         let mut files = Vec::new();
         for (path, size, crc, is_executable) in members {
@@ -93,7 +101,6 @@ impl Layout {
                 None => File {
                     logical,
                     is_executable: is_executable || is_script,
-                    recorded: recorded.remove(&path).unwrap_or_default(),
                     content: Content::Member { name: path, size, crc },
                 },
             });
@@ -105,8 +112,16 @@ impl Layout {
 
         let record_path = format!("{site}/{info}/RECORD");
         let files = by_real_path(files.into_iter().filter(|file| file.logical != record_path), tree)?;
-        let wheel = Blob { digest, size: outline.size };
-        Ok(Self { name, wheel, outline: outline.sum, files, yielded: Vec::new(), site: site.clone(), record_path })
+        Ok(Self {
+            name,
+            wheel: Blob { digest, size: outline.size },
+            outline: outline.sum,
+            files,
+            yielded: Vec::new(),
+            site: site.clone(),
+            record_path,
+            stated_record: record,
+        })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &File> {
@@ -115,14 +130,14 @@ impl Layout {
 
     /// The installed RECORD. `compiled` has the logical paths of the bytecode.
     pub fn record<'a>(&'a self, compiled: impl Iterator<Item = &'a str>) -> Result<Vec<u8>> {
-        let blank = [String::new(), String::new()];
-        let files = self.files.values().map(|file| (file.logical.as_str(), &file.recorded));
-        let unhashed = compiled.chain([self.record_path.as_str()]).map(|path| (path, &blank));
+        let stated = read_record(&self.stated_record)?;
+        let files = self.files.values().map(|file| (file.logical.as_str(), file.columns(&stated)));
+        let unhashed = compiled.chain([self.record_path.as_str()]).map(|path| (path, Default::default()));
         let rows: BTreeMap<_, _> =
             files.chain(unhashed).map(|(path, columns)| (relative(&self.site, path), columns)).collect();
         let mut writer = csv::WriterBuilder::new().terminator(csv::Terminator::CRLF).from_writer(Vec::new());
         for (path, [hash, size]) in rows {
-            writer.write_record([&path, hash, size])?;
+            writer.write_record([path, hash, size])?;
         }
         Ok(writer.into_inner()?)
     }
@@ -131,8 +146,13 @@ impl Layout {
 /// A launcher takes the place of a script of its name, as with pip.
 fn by_real_path(files: impl Iterator<Item = File>, tree: &Tree) -> Result<BTreeMap<String, File>> {
     let mut placed = BTreeMap::<String, File>::new();
+    let mut real_folders = HashMap::<String, String>::new();
     for file in files {
-        let path = tree.place(&file.logical)?;
+        let (folder, name) = file.logical.rsplit_once('/').unwrap_or(("", &file.logical));
+        if !real_folders.contains_key(folder) {
+            real_folders.insert(folder.to_owned(), tree.place(&format!("{folder}/"))?);
+        }
+        let path = [&real_folders[folder], name].concat();
         if let Some(earlier) = placed.get(&path).filter(|earlier| earlier.size_and_crc() != file.size_and_crc())
             && let (Content::Member { name: one, .. }, Content::Member { name: other, .. }) =
                 (&earlier.content, &file.content)
@@ -153,7 +173,7 @@ fn relative(folder: &str, path: &str) -> String {
     format!("{}{}", "../".repeat(ups), rest.display())
 }
 
-fn read_record(text: &str) -> Result<BTreeMap<String, [String; 2]>> {
+fn read_record(text: &str) -> Result<HashMap<String, [String; 2]>> {
     let reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes());
     let row = |row: csv::Result<csv::StringRecord>| {
         let row = row.context("its RECORD is damaged")?;

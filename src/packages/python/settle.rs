@@ -78,32 +78,35 @@ struct Content {
 
 /// The paths for which there is more than one content.
 fn claims(layouts: &[Layout], tree: &Tree) -> Result<BTreeMap<String, Vec<Content>>> {
-    let mut by_path: BTreeMap<&str, Vec<&Layout>> = BTreeMap::new();
-    for layout in layouts {
-        layout.files.keys().for_each(|path| by_path.entry(path).or_default().push(layout));
-    }
+    let mut all = Vec::from_iter(layouts.iter().flat_map(|layout| layout.files.keys().map(move |path| (path, layout))));
+    all.sort_by_key(|(path, _)| *path);
     let mut contested = BTreeMap::new();
-    for (path, wheels) in &by_path {
-        let as_folder = format!("{path}/");
-        let below = by_path.range(as_folder.as_str()..).next().filter(|(other, _)| other.starts_with(&as_folder));
+    let mut later = all.as_slice();
+    for wheels in all.chunk_by(|one, next| one.0 == next.0) {
+        let (path, first) = wheels[0];
+        later = &later[wheels.len()..];
+        let mut longer = later.iter().map_while(|(other, layout)| Some((other.strip_prefix(path.as_str())?, layout)));
+        let below = longer.find(|(rest, _)| rest.starts_with('/'));
         let in_base = tree.get(path).map(|node| &node.shape);
         if below.is_some() || in_base == Some(&Shape::Folder) {
-            let other = below.map_or("the base".to_owned(), |(_, others)| others[0].name.to_string());
-            let problem =
-                Problem::failed(format!("{} has a file at /{path}, where {other} has a folder", wheels[0].name));
+            let other = below.map_or("the base".to_owned(), |(_, layout)| layout.name.to_string());
+            let problem = Problem::failed(format!("{} has a file at /{path}, where {other} has a folder", first.name));
             bail!(problem.hint("leave one of them out"));
         }
-        let claim = |layout: &&Layout| Content {
+        if wheels.len() == 1 && in_base.is_none() {
+            continue;
+        }
+        let claim = |(_, layout): &(_, &Layout)| Content {
             is_installed: false,
             package: Some(layout.name.clone()),
-            size_and_crc: layout.files[*path].size_and_crc(),
+            size_and_crc: layout.files[path].size_and_crc(),
         };
         let mut claims: Vec<_> = wheels.iter().map(claim).collect();
         if let Some(Shape::File { size, crc, .. }) = in_base {
             claims.push(Content { package: None, is_installed: true, size_and_crc: (*size, *crc) });
         }
         if differ(&claims) {
-            contested.insert((*path).to_owned(), claims);
+            contested.insert(path.clone(), claims);
         }
     }
     Ok(contested)
