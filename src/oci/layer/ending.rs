@@ -4,7 +4,7 @@ use std::io::{self, BufRead};
 
 use serde::{Deserialize, Serialize};
 
-use super::inflate::BlockInflater;
+use super::inflate::{BlockInflater, Boundary, ends_early};
 
 /// In bits from the stream's start.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -16,25 +16,18 @@ pub struct Ending {
 impl Ending {
     /// Fails unless the raw `stream` inflates to `size` bytes with this `crc`.
     pub fn of(mut stream: impl BufRead, size: u64, crc: u32) -> io::Result<Self> {
-        let mut inflater = BlockInflater::new()?;
+        let mut inflater = BlockInflater::new(size, crc)?;
         let mut inflated = vec![0; 1 << 18];
-        let mut actual_crc = crc32fast::Hasher::new();
-        let (mut consumed, mut produced, mut last_block) = (0, 0, 0);
-        while produced <= size {
+        let mut last_block = 0;
+        loop {
             let step = inflater.step(stream.fill_buf()?, &mut inflated)?;
             stream.consume(step.consumed);
-            consumed += step.consumed as u64;
-            produced += step.produced as u64;
-            actual_crc.update(&inflated[..step.produced]);
             match step.boundary {
-                Some(boundary) if !boundary.was_last_block => last_block = consumed * 8 - boundary.unused_bits,
-                Some(boundary) if (produced, actual_crc.clone().finalize()) == (size, crc) => {
-                    return Ok(Self { last_block, end: consumed * 8 - boundary.unused_bits });
-                }
-                None if step.consumed + step.produced > 0 => {}
-                _ => break,
+                Some(Boundary::NextBlock(start)) => last_block = start,
+                Some(Boundary::End(end)) => return Ok(Self { last_block, end }),
+                None if step.consumed + step.produced == 0 => return Err(ends_early()),
+                None => {}
             }
         }
-        Err(io::Error::new(io::ErrorKind::InvalidData, "the deflate stream does not have its stated content"))
     }
 }

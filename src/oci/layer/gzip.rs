@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use zlib_rs::{Deflate, DeflateFlush};
 
 use super::ending::Ending;
-use super::inflate::BlockInflater;
+use super::inflate::{BlockInflater, Boundary, ends_early};
 use crate::platform::parallel;
 use crate::platform::store::{Digest, Hasher};
 
@@ -81,10 +81,8 @@ impl<W: Write> GzipWriter<W> {
     /// The stream is copied with its "last block" bit cleared, and an empty stored block after it
     /// brings the output back to a byte boundary. Returns how many of its first bytes are unchanged.
     pub fn splice(&mut self, mut stream: impl Read, size: u64, crc: u32) -> io::Result<u64> {
-        let invalid = |message| Err(io::Error::new(io::ErrorKind::InvalidData, message));
         self.compress_pending()?;
-        let mut inflater = BlockInflater::new()?;
-        let (mut actual_crc, mut actual_size) = (crc32fast::Hasher::new(), 0);
+        let mut inflater = BlockInflater::new(size, crc)?;
         let window = &mut self.compressed[..BUFFER];
         let (mut filled, mut consumed, mut written, mut unchanged) = (0, 0, 0, 0);
         // In bits from the window's start. It is `None` once that bit has been cleared.
@@ -92,43 +90,35 @@ impl<W: Write> GzipWriter<W> {
         let end = loop {
             let step = inflater.step(&window[consumed..filled], &mut self.inflated)?;
             consumed += step.consumed;
-            actual_size += step.produced as u64;
-            if actual_size > size {
-                return invalid("it holds more than its stated size");
-            }
-            actual_crc.update(&self.inflated[..step.produced]);
             self.hasher.update(&self.inflated[..step.produced]);
             if let Some(bit) = block_start.take_if(|bit| *bit / 8 < consumed) {
                 window[bit / 8] &= !(1 << (bit % 8));
                 unchanged = written + (bit / 8) as u64;
             }
-            if let Some(boundary) = step.boundary {
-                let position = consumed * 8 - boundary.unused_bits as usize;
-                if boundary.was_last_block {
-                    break position;
+            let in_window = |bit: u64| (bit - written * 8) as usize;
+            match step.boundary {
+                Some(Boundary::NextBlock(start)) => block_start = Some(in_window(start)),
+                Some(Boundary::End(end)) => break in_window(end),
+                None if consumed == filled && step.produced == 0 => {
+                    let done = filled.saturating_sub(HELD_BACK);
+                    self.output.write_all(&window[..done])?;
+                    window.copy_within(done..filled, 0);
+                    block_start = block_start.map(|bit| bit - done * 8);
+                    consumed -= done;
+                    written += done as u64;
+                    filled = consumed + stream.read(&mut window[consumed..])?;
+                    if filled == consumed {
+                        return Err(ends_early());
+                    }
                 }
-                block_start = Some(position);
-            } else if consumed == filled && step.produced == 0 {
-                let done = filled.saturating_sub(HELD_BACK);
-                self.output.write_all(&window[..done])?;
-                window.copy_within(done..filled, 0);
-                block_start = block_start.map(|bit| bit - done * 8);
-                consumed -= done;
-                written += done as u64;
-                filled = consumed + stream.read(&mut window[consumed..])?;
-                if filled == consumed {
-                    return invalid("the deflate stream ends early");
-                }
+                None => {}
             }
         };
-        if (actual_size, actual_crc.clone().finalize()) != (size, crc) {
-            return invalid("its size or checksum is not the stated one");
-        }
         self.output.write_all(&window[..end / 8])?;
         if end % 8 != 0 {
             fill_up(&mut self.output, window[end / 8], end % 8)?;
         }
-        self.crc.combine(&actual_crc);
+        self.crc.combine(&crc32fast::Hasher::new_with_initial_len(crc, size));
         self.size += size;
         Ok(unchanged)
     }
