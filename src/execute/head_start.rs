@@ -57,7 +57,9 @@ fn inflate_all(machine: &Machine, tape: &Tape, line: &Receiver<()>) -> Result<()
     let mut seen = BTreeSet::new();
     let mut waiting = Vec::new();
     while stays_open(line, if waiting.is_empty() { BETWEEN_LOOKS } else { Duration::ZERO }) {
-        for wheel in Wheels::among(&tape.responses()).responses().filter_map(Response::blob) {
+        // A step of npm or apt may have thousands of other responses.
+        let responses = tape.responses_to(|asked| asked.url.contains(".whl"));
+        for wheel in Wheels::among(&responses).responses().filter_map(Response::blob) {
             if wheel.size >= SMALLEST_MEMBER && store.find(&wheel.digest).is_some() && seen.insert(wheel.digest) {
                 let mut members = members_of(store, wheel)?;
                 members.retain(|content, place| is_large(content, place) && ending_of(store, place).is_none());

@@ -132,7 +132,7 @@ impl Recorder<'_> {
                 return Ok(());
             }
             failures = if body.length > before { 1 } else { failures + 1 };
-            if failures == ATTEMPTS || !http::only_reads(&outgoing.method, &outgoing.url) {
+            if failures == ATTEMPTS || !http::only_reads(outgoing.method.as_str(), outgoing.url.path()) {
                 bail!("its body broke off after {} bytes", body.length);
             }
             std::thread::sleep(http::back_off(failures));

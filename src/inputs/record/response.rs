@@ -12,6 +12,7 @@ use super::{git, headers};
 use crate::format::Format;
 use crate::packages::apt::InSnapshot;
 use crate::packages::source;
+use crate::platform::http;
 use crate::platform::store::{Blob, Digest};
 use crate::text;
 use crate::text::is_default;
@@ -130,8 +131,7 @@ impl Asked {
 
     /// If not, its answer may depend on who asks, or on how often it was asked before.
     pub fn has_one_answer_for_all(&self) -> bool {
-        let only_reads = ["GET", "HEAD"].contains(&&*self.method) || git::protocol::repository_of(&self.url).is_some();
-        only_reads && !self.login && self.headers.is_none()
+        http::only_reads(&self.method, &self.url) && !self.login && self.headers.is_none()
     }
 
     pub fn is_head(&self) -> bool {

@@ -112,6 +112,10 @@ impl<'a> Tape<'a> {
 
     /// Sorted by request. Of one that was made again, the last answer counts.
     pub fn responses(&self) -> Vec<Response> {
+        self.responses_to(|_| true)
+    }
+
+    pub fn responses_to(&self, is_wanted: impl Fn(&Asked) -> bool) -> Vec<Response> {
         let response = |repeats: &Repeats| match &repeats.source {
             Source::Known(response) => Some(Response::clone(response)),
             Source::Server(arrival) => match arrival.end()? {
@@ -119,7 +123,8 @@ impl<'a> Tape<'a> {
                 End::Failed(..) => None,
             },
         };
-        let mut all: Vec<_> = held(&self.asked).values().filter_map(response).collect();
+        let wanted = |(asked, repeats)| is_wanted(asked).then(|| response(repeats))?;
+        let mut all: Vec<_> = held(&self.asked).iter().filter_map(wanted).collect();
         // A made response may have answered several.
         all.sort_by(|one, other| one.request.cmp(&other.request));
         all.dedup();
@@ -222,7 +227,7 @@ impl<'a> Tape<'a> {
     ) -> Result<Source> {
         let occasion = Occasion {
             credentials: headers::credentials(&request.headers),
-            only_reads: http::only_reads(&request.method, url),
+            only_reads: http::only_reads(request.method.as_str(), url.path()),
             is_for_a_range: request.header("range").is_some(),
         };
         let anew = || {

@@ -202,7 +202,7 @@ impl Http {
             blocking(builder.dns_resolver(Arc::new(guard::Resolver { hosts: self.hosts.clone() })))
         };
         // This machine's logins are for reading, so a step cannot publish with them.
-        let reads = only_reads(method, url.url());
+        let reads = only_reads(method.as_str(), url.url().path());
         let login = login_for(&url).filter(|_| logins == Logins::Lent && reads && !headers.contains_key(AUTHORIZATION));
         let request = |_: &Client| {
             let request = self.client_in(&self.relaying, guarded)?.request(method.clone(), url.url().clone());
@@ -238,8 +238,8 @@ fn blocking(builder: reqwest::ClientBuilder) -> reqwest::Result<Client> {
 }
 
 /// Whether a request changes nothing on its server, and so may be sent again.
-pub fn only_reads(method: &Method, url: &url::Url) -> bool {
-    [Method::GET, Method::HEAD].contains(method) || url.path().ends_with("/git-upload-pack")
+pub fn only_reads(method: &str, path: &str) -> bool {
+    ["GET", "HEAD"].contains(&method) || path.ends_with("/git-upload-pack")
 }
 
 /// Sends until `is_worth_repeating`, which is told the attempt's number, says no.
