@@ -1,6 +1,6 @@
 //! Keeps secrets, and the proxy's certificate, out of what a step makes.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use anyhow::Result;
@@ -28,7 +28,11 @@ impl Forbidden {
             return Ok(None);
         }
         let mut search = Search::new(all);
-        std::io::copy(&mut BufReader::with_capacity(1 << 16, content), &mut search)?;
+        let mut content = BufReader::with_capacity(1 << 16, content);
+        while search.found.is_none() && !content.fill_buf()?.is_empty() {
+            search.write_all(content.buffer())?;
+            content.consume(content.buffer().len());
+        }
         Ok(search.found)
     }
 
