@@ -44,7 +44,7 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
             let parts: BTreeMap<_, _> = sizes.iter().map(|(part, _, size)| (part, size)).collect();
             options.show(
                 json!({"path": root.to_string_lossy(), "free": free, "parts": parts}),
-                format!("{}, with {} free{rows}", root.display(), HumanBytes(free)),
+                format!("{}, with {}{rows}", root.display(), store.free_space_in_words()?),
             );
         }
         Action::Prune { keep_days, recordings, all } => {

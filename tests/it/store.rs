@@ -107,6 +107,16 @@ fn a_kill_leaves_nothing_of_the_sandbox() {
 }
 
 #[test]
+fn a_file_system_that_states_no_size_is_not_taken_for_full() {
+    need!("root", "busybox");
+    let project = Project::on_busybox();
+    project.dockerfile("RUN true");
+    let script = "mkdir disk; mount -t tmpfs -o size=0 none disk; MLIMG_CACHE_DIR=$PWD/disk $MLIMG build . --no-lock";
+    project.write("unlimited.sh", script);
+    project.shell("unshare --mount sh -e unlimited.sh").ok();
+}
+
+#[test]
 fn a_full_disk_is_an_error_that_loses_nothing() {
     need!("root");
     let (project, _server, digest) = small();

@@ -56,10 +56,8 @@ impl Locker<'_> {
     /// Only a warning, as the image may be built on another machine.
     pub(super) fn warn_of_little_disk(&self, lock: &Lock) -> Result<()> {
         let unpacked = lock.models.values().map(Pin::size).fold(0, u64::saturating_add);
-        let (missing, free) = (
-            execute::missing_weights(self.machine, &crate::frontend::lower::models(lock))?,
-            self.machine.store.free_space()?,
-        );
+        let missing = execute::missing_weights(self.machine, &crate::frontend::lower::models(lock))?;
+        let Some(free) = self.machine.store.free_space()? else { return Ok(()) };
         if missing > 0 && missing.saturating_add(unpacked) > free {
             let [missing, unpacked, free] = [missing, unpacked, free].map(HumanBytes);
             tracing::warn!(

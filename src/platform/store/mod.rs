@@ -123,14 +123,19 @@ impl Store {
         self.root.join(name)
     }
 
-    pub fn free_space(&self) -> Result<u64> {
+    /// `None` on a file system that states no size, such as a tmpfs with no limit.
+    pub fn free_space(&self) -> Result<Option<u64>> {
         let status = rustix::fs::statvfs(&self.root)?;
-        Ok(status.f_bavail.saturating_mul(status.f_frsize))
+        Ok((status.f_blocks > 0).then(|| status.f_bavail.saturating_mul(status.f_frsize)))
+    }
+
+    /// As in "3 GiB free".
+    pub fn free_space_in_words(&self) -> Result<String> {
+        Ok(self.free_space()?.map_or("no stated limit".into(), |free| format!("{} free", HumanBytes(free))))
     }
 
     pub fn require_room(&self, bytes: u64, what: &str) -> Result<()> {
-        let free = self.free_space()?;
-        if free < bytes {
+        if let Some(free) = self.free_space()?.filter(|free| *free < bytes) {
             let (bytes, free, root) = (HumanBytes(bytes), HumanBytes(free), self.root.display());
             let problem = Problem::machine(format!("{what} needs {bytes} of disk, and {root} has {free} free"));
             bail!(problem.hint("free some space, or set MLIMG_CACHE_DIR to a folder on a larger disk"));
