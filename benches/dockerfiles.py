@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+import floors
 import node
 import wheels
 from harness import Timing, index, record, registry, run, typical
@@ -56,8 +57,10 @@ def with_peer(tool: Builder, files: str, installer: str, where: str) -> None:
         new = f"{host}/plain:new"
         run(f"{tool.forget}; rm -rf plain")
         write_context(host, files, installer, OLD_PIN)
-        timing = run(tool.build_and_push("plain", old))
-        note(f"A Dockerfile with {installer}, {where}", tool, timing)
+        case = f"A Dockerfile with {installer}, {where}"
+        if tool.name == "buildah":
+            floors.step(case, tool, old)
+        note(case, tool, run(tool.build_and_push("plain", old)))
         if installer == "uv":
             timing = typical(lambda number: added_by_hand(tool, host, files, number))
             note(f"{wheels.WHEEL}, {where}", tool, timing)
@@ -81,6 +84,7 @@ def with_lock(installer: str, where: str) -> None:
         write_context(host, NAMED_INDEX, installer, OLD_PIN)
         case = f"A Dockerfile with {installer}, {where}"
         record(case, "mlimg, writing the lock", run(f"mlimg build plain --push {old}"))
+        floors.upload(case, old, f"{host}/base")
         run("cp -a plain first")
         if installer == "uv":
             write_context(host, NAMED_INDEX, installer, NEW_PIN)
