@@ -29,6 +29,7 @@ pub fn rows_of_record(record: &[u8]) -> impl Iterator<Item = (String, Option<Dig
 /// anything under a wheel's name, and that has no members.
 pub fn members_of(store: &Store, holder: Blob) -> Result<Places> {
     let key = MembersOf { wheel: holder.digest };
+    // `memoize` would send it to the shared cache, though a machine that needs it has the wheel to read it from.
     let members = match store.recall(&key) {
         Some(members) => members,
         None => {
