@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Options;
 use crate::commands::cache::{self, Pruning};
 use crate::machine::Machine;
-use crate::platform::store::PARTS;
+use crate::platform::store::{PARTS, Store};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -44,7 +44,7 @@ pub fn execute(machine: &Machine, action: &Action, options: &Options) -> Result<
             let parts: BTreeMap<_, _> = sizes.iter().map(|(part, _, size)| (part, size)).collect();
             options.show(
                 json!({"path": root.to_string_lossy(), "free": free, "parts": parts}),
-                format!("{}, with {}{rows}", root.display(), store.free_space_in_words()?),
+                format!("{}, with {}{rows}", root.display(), Store::space_in_words(free)),
             );
         }
         Action::Prune { keep_days, recordings, all } => {

@@ -10,6 +10,7 @@ use crate::machine::Machine;
 use crate::machine::docker::Engine;
 use crate::machine::gpu::{Access, Selection};
 use crate::machine::sandbox::Resource;
+use crate::platform::store::Store;
 use crate::report::{Finding, Problem, Status};
 use crate::text;
 
@@ -32,7 +33,9 @@ pub fn examine(machine: &Machine) -> (Checks, bool) {
     // All but the first two may be missing on a machine that is fine for its work.
     let looks: [Look; 10] = [
         ("sandbox", "", &|| sandbox.try_out().map(|()| how_it_works.into())),
-        ("store", "", &|| Ok(format!("{} in {}", store.free_space_in_words()?, store.folder("").display()))),
+        ("store", "", &|| {
+            Ok(format!("{} in {}", Store::space_in_words(store.free_space()?), store.folder("").display()))
+        }),
         ("apt and layer steps", "[apt], `bootstrap` and steps that make a layer", &|| {
             sandbox.require_many_ids("such work").map(|()| "files can have any owner".into())
         }),

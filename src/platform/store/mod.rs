@@ -130,8 +130,8 @@ impl Store {
     }
 
     /// As in "3 GiB free".
-    pub fn free_space_in_words(&self) -> Result<String> {
-        Ok(self.free_space()?.map_or("no stated limit".into(), |free| format!("{} free", HumanBytes(free))))
+    pub fn space_in_words(free: Option<u64>) -> String {
+        free.map_or("no stated limit".into(), |free| format!("{} free", HumanBytes(free)))
     }
 
     pub fn require_room(&self, bytes: u64, what: &str) -> Result<()> {
